@@ -1,0 +1,1 @@
+"""Everything in Redis: streams, admission, leases and the registry. Also reads datasets."""

@@ -1,0 +1,1 @@
+"""From a task to a scored group: inference client, workflows, rewards, embedded server."""

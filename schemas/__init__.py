@@ -1,0 +1,1 @@
+"""Types that every other folder shares: config, stream messages and errors."""

@@ -1,0 +1,17 @@
+"""Errors whose message is the whole story, and so are shown without a traceback."""
+
+
+class RollstreamError(Exception):
+    """The run cannot go on, and starting the process again would not help. Exit code 1."""
+
+
+class InputError(RollstreamError):
+    """A bad config, file or argument. Exit code 2."""
+
+
+class RestartError(RollstreamError):
+    """This process cannot go on, but a new one can."""
+
+
+class TaskError(RollstreamError):
+    """A fault of one task. The task is logged as failed with this reason, and the run goes on."""

@@ -1,0 +1,58 @@
+"""Import strings, by which a config names the user's code: `file.py:name` or `module:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from operator import attrgetter
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from schemas.errors import InputError
+
+
+def anchor(reference: str, folder: Path) -> str:
+    """The reference with its file, if it names one, taken as relative to `folder`."""
+    where, _, name = reference.rpartition(":")
+    return f"{folder / Path(where).expanduser()}:{name}" if where.endswith(".py") else reference
+
+
+def allow_imports_from(folder: Path | str) -> None:
+    # Last, so that a user's pipeline.py or schemas.py never hides ours.
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def load(reference: str, key: str) -> Any:
+    """The object that `reference` names. `key` is the config key to blame."""
+    where, _, name = reference.rpartition(":")
+    if not where or not name:
+        raise InputError(f'{key}: "{reference}" is not "file.py:name" or "package.module:name".')
+    if where.endswith(".py") and not Path(where).is_file():
+        raise InputError(f"{key}: {where} does not exist.")
+    try:
+        module = (
+            _load_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+        )
+    except Exception as error:
+        raise InputError(f"{key}: importing {where} raised {error!r}.") from error
+    try:
+        return attrgetter(name)(module)
+    except AttributeError:
+        raise InputError(f'{key}: {where} defines no "{name}".') from None
+
+
+def _load_file(path: Path) -> ModuleType:
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    if name not in sys.modules:
+        allow_imports_from(path.parent)
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

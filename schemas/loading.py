@@ -1,0 +1,169 @@
+"""From a config file and `--set` overrides to a checked `Config` with absolute paths."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tomli_w
+from msgspec.structs import replace
+
+from schemas.config import Config
+from schemas.errors import InputError
+from schemas.imports import allow_imports_from
+
+REDIS_URL_VARIABLE = "ROLLSTREAM_REDIS_URL"
+_SECRET = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
+_KEYS = {section.name: section.type.__struct_fields__ for section in msgspec.structs.fields(Config)}
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Read a config file. Each override is `section.key=value`."""
+    path = Path(path).absolute()
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    _check_keys(tables, path)
+    tables.setdefault("run", {}).setdefault("name", re.sub(r"^\W|[^\w.-]", "_", path.stem))
+    for override in overrides:
+        _apply(override, tables)
+    try:
+        config = _resolve(msgspec.convert(tables, Config), path.parent)
+    except msgspec.ValidationError as error:
+        problem, _, key = str(error).partition(" - at `$.")
+        raise InputError(f"{path}: {key.rstrip('`')}: {problem}.") from None
+    _check_values(config, path)
+    for folder in config.run.import_path:
+        allow_imports_from(folder)
+    return config
+
+
+def concerns(config: Config) -> Iterable[str]:
+    """Settings that are allowed but seldom meant, each with its reason."""
+    if config.rollout.top_p < 1 or config.rollout.top_k > 0:
+        yield (
+            "rollout.top_p and rollout.top_k renormalise the sampler's logprobs over the kept "
+            "tokens, while the learner's cover the whole vocabulary. Importance ratios will be "
+            "biased below 1, and logprob_gap will show it."
+        )
+    if config.learner.run_ahead > config.learner.max_staleness / 2:
+        yield (
+            "learner.run_ahead is over half of learner.max_staleness. Tokens are about run_ahead "
+            "versions old on average, so many may be masked as stale."
+        )
+    if config.rollout.group_size == 1:
+        yield "rollout.group_size is 1. A reply with nothing to compare it to has advantage 0."
+
+
+def to_toml(config: Config) -> str:
+    """The config as a file that `load_config` reads, with passwords and keys left out."""
+    tables = _public(msgspec.to_builtins(config))
+    tables["redis"]["url"] = without_password(config.redis.url)
+    return tomli_w.dumps(tables)
+
+
+def without_password(url: str) -> str:
+    return re.sub(r"(?<=://).*@|password=[^&]*", "", url)
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: _public(v) for k, v in value.items() if v is not None and not _SECRET.search(k)}
+    return [_public(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _apply(override: str, tables: dict[str, Any]) -> None:
+    key, equals, text = override.partition("=")
+    *parents, last = key.strip().split(".")
+    if not equals or not parents:
+        raise InputError(f"--set {override}: expected section.key=value.")
+    _check_keys({parents[0]: {[*parents, last][1]: None}}, "--set")
+    for name in parents:
+        tables = tables.setdefault(name, {})
+        if not isinstance(tables, dict):
+            raise InputError(f"--set {key}: {name} is not a table.")
+    try:
+        tables[last] = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        tables[last] = text
+
+
+def _check_keys(tables: dict[str, Any], where: object) -> None:
+    known = [f"{section}.{key}" for section, keys in _KEYS.items() for key in keys]
+
+    def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
+        moved = [choice for choice in choices if choice.endswith("." + name.split(".")[-1])]
+        nearest = moved or difflib.get_close_matches(name, list(choices), n=1, cutoff=0)
+        return InputError(f"{where}: unknown {kind} {name!r}. Did you mean {nearest[0]}?")
+
+    for section, table in tables.items():
+        if not isinstance(table, dict):
+            raise unknown("key", section, known)
+        if section not in _KEYS:
+            raise unknown("section", section, _KEYS)
+        for key in table:
+            if key not in _KEYS[section]:
+                raise unknown("key", f"{section}.{key}", known)
+
+
+def _resolve(config: Config, folder: Path) -> Config:
+    def absolute(path: str) -> str:
+        return os.path.normpath(folder / Path(path).expanduser())
+
+    run, model, inference = config.run, config.model, config.inference
+    if model.path and (model.path[0] in "./~" or Path(absolute(model.path)).is_dir()):
+        model = replace(model, path=absolute(model.path))
+    if model.chat_template and model.chat_template.endswith((".jinja", ".j2")):
+        file = Path(absolute(model.chat_template))
+        try:
+            model = replace(model, chat_template=file.read_text(encoding="utf-8-sig"))
+        except (OSError, UnicodeDecodeError) as error:
+            raise InputError(f"model.chat_template: cannot read {file}: {error}.") from None
+    if "/" in inference.command:
+        inference = replace(inference, command=absolute(inference.command))
+    learner = config.learner.relative_to(folder)
+    return replace(
+        config,
+        run=replace(
+            run,
+            dir=absolute(run.dir or f"runs/{run.name}"),
+            import_path=[absolute(path) for path in run.import_path or ["."]],
+        ),
+        model=model,
+        data=config.data.relative_to(folder),
+        reward=config.reward.relative_to(folder),
+        rollout=config.rollout.relative_to(folder),
+        learner=replace(learner, run_ahead=0) if inference.sleep else learner,
+        inference=inference,
+        redis=replace(config.redis, url=config.redis.url or os.getenv(REDIS_URL_VARIABLE, "")),
+    )
+
+
+def _check_values(config: Config, path: Path) -> None:
+    learner, inference = config.learner, config.inference
+    rules = {
+        "model.path is required: a Hugging Face id or a folder": bool(config.model.path),
+        "learner.ranks must be a multiple of the number of learner.gpus": not (
+            learner.gpus and learner.ranks and learner.ranks % len(learner.gpus)
+        ),
+        "the number of inference.gpus must be a multiple of inference.tensor_parallel": not (
+            len(inference.gpus) % inference.tensor_parallel
+        ),
+        "learner.nodes above 1 needs learner.rendezvous, as host:port": learner.nodes == 1
+        or bool(re.fullmatch(r".+:\d+", learner.rendezvous)),
+        "learner.node_rank must be below learner.nodes": learner.node_rank < learner.nodes,
+        "redis.url must start with redis://, rediss:// or unix://": not config.redis.url
+        or config.redis.url.startswith(("redis://", "rediss://", "unix://")),
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise InputError(f"{path}: {rule}.")

@@ -1,0 +1,163 @@
+"""What travels through Redis. Changing a field's meaning needs a new `FORMAT` and a migration."""
+
+from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
+
+import msgspec
+from msgspec import Struct
+
+from schemas.errors import InputError
+
+FORMAT = 1
+NOT_SAMPLED = -1
+
+T = TypeVar("T")
+Message = dict[str, Any]
+
+
+class Row(Struct):
+    """One row of a dataset."""
+
+    prompt: str | list[Message]
+    answer: Any = None
+    extra: dict[str, Any] = {}
+    source: str = "default"
+
+
+class Task(Struct):
+    """One row in one epoch."""
+
+    id: str
+    row: Row
+
+
+class Segment(Struct):
+    """One context and the tokens sampled in it, as raw little-endian arrays.
+
+    `token_ids` is int32[T]. `start` >= 1 is the index of the first sampled token. `logprobs` is
+    float32[T - start] and `versions` is int32[T - start]. A token past `start` that the model did
+    not sample, such as a tool's result, has version `NOT_SAMPLED` and logprob 0.
+    """
+
+    token_ids: bytes
+    start: int
+    logprobs: bytes
+    versions: bytes
+
+
+class Trajectory(Struct):
+    """One episode. It has several segments where its history was rewritten."""
+
+    segments: list[Segment]
+    completion: str
+    tokens: int
+    """How many were sampled."""
+    truncated: bool = False
+    reward: float = 0.0
+    rewards: dict[str, float] = {}
+    """The unweighted parts of `reward`, by name."""
+    messages: list[Message] = []
+    """The whole conversation, where there was more than one turn."""
+
+
+class Group(Struct, tag="group"):
+    """A log entry: a task's scored trajectories. `row` comes without its extra columns."""
+
+    task_id: str
+    row: Row
+    trajectories: list[Trajectory]
+    filtered: bool = False
+
+
+class Failure(Struct, tag="failure"):
+    """A log entry: a task that cannot be done."""
+
+    task_id: str
+    row: Row
+    reason: str
+
+
+class End(Struct, tag="end"):
+    """A log entry: the data ran out here, so the batch closes short."""
+
+
+Entry = Group | Failure | End
+
+
+class Reply(Struct):
+    """What a reward may read of one episode."""
+
+    completion: str
+    tokens: int = 0
+    truncated: bool = False
+    messages: list[Message] = []
+    """The whole conversation. Empty: just the row's prompt and `completion`."""
+
+
+class Score(Struct):
+    reward: float
+    rewards: dict[str, float] = {}
+    """The unweighted parts of `reward`, by name."""
+
+
+class Label(NamedTuple):
+    """Names one set of weights. The incarnation counts the learner's starts."""
+
+    incarnation: int
+    version: int
+
+    def __str__(self) -> str:
+        return f"{self.incarnation}.{self.version}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Raises ValueError for a label that is not ours, such as a new server's "default"."""
+        incarnation, version = text.split(".")
+        return cls(int(incarnation), int(version))
+
+
+class Weights(Struct):
+    """A published version."""
+
+    label: Label
+    trained: int
+    """Groups that these weights were trained on since the run began."""
+
+
+class Server(Struct):
+    """What the syncer has confirmed about an inference server."""
+
+    url: str
+    state: Literal["ready", "updating", "asleep", "draining", "down"]
+    weights: Weights | None = None
+    reason: str = ""
+    failures: int = 0
+    """Weight updates in a row that failed."""
+
+
+Role = Literal["redis", "server", "rollout", "scorer", "learner", "syncer"]
+
+
+class Process(Struct):
+    """A heartbeat."""
+
+    role: Role
+    pid: int
+    host: str
+    url: str = ""
+    draining: bool = False
+    note: str = ""
+    """What the process is doing or waiting for, in words."""
+
+
+def encode(message: object) -> bytes:
+    """msgpack, after one byte that gives the format."""
+    return bytes([FORMAT]) + msgspec.msgpack.encode(message)
+
+
+def decode(data: bytes, kind: type[T] | Any) -> T:
+    if data[0] != FORMAT:
+        raise InputError(
+            f"This run's data has format {data[0]}, and this release reads format {FORMAT}. "
+            "Upgrade Rollstream."
+        )
+    return cast(T, msgspec.msgpack.decode(memoryview(data)[1:], type=kind))

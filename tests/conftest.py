@@ -1,0 +1,27 @@
+import os
+
+import pytest
+
+from tests.support.tiny import write_tiny_model
+
+# Several processes share few cores, where torch's own threads only fight each other.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ.pop("ROLLSTREAM_REDIS_URL", None)
+
+
+def missing(what):
+    """Skip on a developer's machine. CI must have everything but a GPU."""
+    if os.environ.get("CI"):
+        pytest.fail(f"CI lacks {what}")
+    pytest.skip(f"needs {what}")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def vllm_command():
+    return os.environ.get("ROLLSTREAM_TEST_VLLM") or missing("vLLM, named by ROLLSTREAM_TEST_VLLM")

@@ -1,0 +1,1 @@
+"""The processes that join the pipeline, the rollout code and the learner."""
