@@ -1,0 +1,92 @@
+"""Records from JSON Lines and JSON."""
+
+import json
+import re
+from typing import Any, TextIO
+
+import orjson
+
+from pipeline.sources.values import (
+    MAX_ROW_BYTES,
+    NOT_UTF8,
+    TOO_DEEP,
+    TOO_LARGE,
+    Records,
+    is_unicode,
+)
+from schemas.errors import InputError
+
+MAX_DOCUMENT = 64 * 2**20
+
+_LONG_NUMBER = re.compile(r"[0-9][0-9]{18}")
+_OPENS_DOCUMENT = re.compile(r"\s*(\[\s*[{\]]|[\[{]\s*\Z)")
+_SPACE = re.compile(r"\s*")
+_EXACT = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) <= 20 else digits)
+
+
+def read_json(stream: TextIO, file: str) -> Records:
+    """The first line decides between lines and one document: people save either as `.json`."""
+    number, is_first = 0, True
+    while line := stream.readline(MAX_ROW_BYTES + 2):
+        number += 1
+        if line.isspace():
+            continue
+        if is_first and _OPENS_DOCUMENT.match(line):
+            yield from _document("\n" * (number - 1) + line + stream.read(MAX_DOCUMENT), file)
+            return
+        is_first = False
+        where = f"{file}, row {number}"
+        if len(line) > MAX_ROW_BYTES + 1:
+            yield where, InputError(TOO_LARGE)
+            while line and not line.endswith("\n"):
+                line = stream.readline(MAX_ROW_BYTES)
+            continue
+        try:
+            record = parse_json(line)
+        except InputError as error:
+            record = error
+        yield where, record
+
+
+def parse_json(text: str) -> Any:
+    # orjson rounds integers past 64 bits without a word, and refuses the NaN that Python writes.
+    if not _LONG_NUMBER.search(text):
+        try:
+            return orjson.loads(text)
+        except orjson.JSONDecodeError:
+            pass
+    try:
+        # Files joined by `cat` have a byte-order mark at the start of each.
+        return _EXACT.decode(text.removeprefix("\ufeff").rstrip())
+    except RecursionError:
+        raise InputError(TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        raise InputError(_complaint(error, f"character {error.pos + 1}")) from None
+
+
+def _document(text: str, file: str) -> Records:
+    """A list of rows, or indented rows one after another, as jq prints them."""
+    if len(text) > MAX_DOCUMENT:
+        raise InputError(
+            f"{file}: a JSON document is read whole, and this one is over the limit of "
+            f"{MAX_DOCUMENT >> 20} MiB. Convert it to JSON Lines, as with jq -c '.[]'."
+        )
+    number = position = 0
+    while (space := _SPACE.match(text, position)) and space.end() < len(text):
+        try:
+            value, position = _EXACT.raw_decode(text, space.end())
+        except RecursionError:
+            raise InputError(f"{file}: {TOO_DEEP}") from None
+        except json.JSONDecodeError as error:
+            problem = _complaint(error, f"column {error.colno}")
+            raise InputError(f"{file}, line {error.lineno}: {problem}") from None
+        for record in value if isinstance(value, list) else [value]:
+            number += 1
+            yield f"{file}, row {number}", record
+
+
+def _complaint(error: json.JSONDecodeError, position: str) -> str:
+    if "\0" in error.doc or not is_unicode(error.doc):
+        return NOT_UTF8
+    problem = error.msg.removesuffix(" at")
+    return f"not valid JSON: {problem[0].lower()}{problem[1:]} at {position}."

@@ -1,0 +1,114 @@
+"""From a record with anyone's column names to a `Row`."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.sources.columns import ANSWERS, PROMPTS, Field, embedded, find, folded, listing
+from pipeline.sources.conversations import conversation
+from pipeline.sources.templates import fill, placeholders
+from pipeline.sources.values import kind_of, plain, quoted
+from schemas.data import DataConfig
+from schemas.errors import InputError
+from schemas.messages import Message, Row
+
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+def to_row(record: Mapping[str, Any], config: DataConfig, source: str, where: str) -> Row:
+    """`source` is the source's name. `where` opens the message of any `InputError`."""
+    try:
+        return _row(plain(record), config, source)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def _row(record: dict[str, Any], config: DataConfig, source: str) -> Row:
+    asked = find(record, (config.prompt_column,) if config.prompt_column else PROMPTS)
+    if asked is None and (config.prompt_column or not config.prompt_template):
+        raise _not_found(record, "prompt", config.prompt_column)
+    answered = find(record, (config.answer_column,) if config.answer_column else ANSWERS)
+    if answered is None and config.answer_column:
+        raise _not_found(record, "answer", config.answer_column)
+    if asked and answered and asked.name == answered.name:
+        if config.prompt_column and not config.answer_column:
+            answered = find({k: v for k, v in record.items() if k != asked.name}, ANSWERS)
+        else:
+            raise InputError(
+                f"{quoted(asked.name)} is both the prompt and the answer. "
+                "Name two columns with data.prompt_column and data.answer_column."
+            )
+
+    prompt, answer = asked and asked.value, answered and answered.value
+    if asked and isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
+        prompt = embedded(asked)
+    if asked and isinstance(prompt, list) and prompt:
+        prompt, answer = conversation(prompt, asked.name, answer)
+        if config.prompt_template:
+            turn = _last_user_turn(prompt, asked.name)
+            text = Field(asked.name, turn["content"])
+            turn["content"] = _filled(config.prompt_template, record, text, answered)
+    elif config.prompt_template:
+        prompt = _filled(config.prompt_template, record, asked, answered)
+    elif asked and not (isinstance(prompt, str) and prompt.strip()):
+        is_empty = prompt is None or isinstance(prompt, str | list)
+        found = "empty" if is_empty else kind_of(prompt)
+        raise InputError(
+            f"{quoted(asked.name)} is {found}. A prompt is text or a list of messages."
+        )
+    assert isinstance(prompt, str | list)
+    if config.system_prompt:
+        prompt = _with_system(prompt, config.system_prompt)
+
+    for field in (asked, answered):
+        if field:
+            record.pop(field.name, None)
+    return Row(prompt, answer, record, source)
+
+
+def _not_found(record: dict[str, Any], what: str, wanted: str) -> InputError:
+    problem = f"no {what} column {quoted(wanted)}" if wanted else f"no {what} found"
+    return InputError(
+        f"{problem}. {listing(record)} Name the column with --set data.{what}_column=NAME."
+    )
+
+
+def _last_user_turn(messages: list[Message], column: str) -> Message:
+    for message in reversed(messages):
+        if message["role"] == "user":
+            return message
+    raise InputError(f"{quoted(column)} has no user message for data.prompt_template to rewrite.")
+
+
+def _filled(
+    template: str, record: dict[str, Any], asked: Field | None, answered: Field | None
+) -> str:
+    texts = {}
+    for name in placeholders(template):
+        field = asked if folded(name) == "prompt" else find(record, (name,))
+        if field is None:
+            raise InputError(
+                f"no column {quoted(name)} for data.prompt_template. {listing(record)} "
+                "Double the braces to keep them as text."
+            )
+        if answered and field.name == answered.name:
+            raise InputError(
+                f"data.prompt_template would put the answer, {quoted(field.name)}, in the prompt. "
+                "Double the braces to keep them as text, or set data.answer_column."
+            )
+        value = asked.value if asked and field.name == asked.name else field.value
+        is_text = value is None or isinstance(value, str)
+        texts[name] = (value or "") if is_text else json.dumps(value, ensure_ascii=False)
+    if not "".join(texts.values()).strip():
+        names = ", ".join(map(quoted, texts))
+        raise InputError(f"everything that data.prompt_template fills in is empty: {names}.")
+    return fill(template, texts.__getitem__)
+
+
+def _with_system(prompt: str | list[Message], text: str) -> list[Message]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    # A system message that stands alone is the row's whole task.
+    if messages[0]["role"] == "system" and len(messages) > 1:
+        messages = messages[1:]
+    return [{"role": "system", "content": text}, *messages]

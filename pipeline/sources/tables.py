@@ -1,0 +1,114 @@
+"""Records from CSV and TSV. Every cell is text, so that an answer such as 007 stays as written."""
+
+import csv
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import TextIO
+
+from pipeline.sources.columns import folded
+from pipeline.sources.values import (
+    MAX_ROW_BYTES,
+    NOT_UTF8,
+    TOO_LARGE,
+    Records,
+    is_unicode,
+    quoted,
+)
+from schemas.errors import InputError
+
+HEADER_WITHIN = 20
+
+
+def read_table(stream: TextIO, file: str, delimiter: str, known: Collection[str]) -> Records:
+    """Rows are numbered as a spreadsheet shows them. `known` names tell a header from a title."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    head, size = [], 0
+    for line in islice(_lines(stream), HEADER_WITHIN):
+        head.append(line)
+        if (size := size + len(line)) > MAX_ROW_BYTES:
+            break
+    if not head:
+        return
+    start, delimiter = _find_header(head, delimiter, known)
+    if "\0" in head[start] or not is_unicode(head[start]):
+        raise InputError(f"{file}: {NOT_UTF8}")
+    rows = _rows(chain(head[start:], _lines(stream)), file, start + 1, delimiter, head[start])
+    where, header = next(rows, (file, []))
+    # pandas gives its index column no name.
+    names = [cell.strip() or f"column {index}" for index, cell in enumerate(header, 1)]
+    if len(set(names)) < len(names):
+        seen: set[str] = set()
+        for name in names:
+            if name in seen:
+                raise InputError(f"{where}: two columns are named {quoted(name)}. Rename one.")
+            seen.add(name)
+    unnamed = [name for name, cell in zip(names, header, strict=True) if not cell.strip()]
+    width = max((index for index, cell in enumerate(header, 1) if cell.strip()), default=0)
+    for where, cells in rows:
+        # Files joined by `cat` repeat their header.
+        if cells[1:] == header[1:] and cells[0].removeprefix("\ufeff") == header[0]:
+            continue
+        if len(cells) < width or "".join(cells[width:]).strip():
+            mend = (
+                "Give every row all its cells, and remove notes from the table."
+                if len(cells) < width
+                else f"Put a cell that holds {quoted(delimiter)} in quotes, name every column, "
+                "and remove any title above the header."
+            )
+            yield where, InputError(f"the header has {width} cells, this row {len(cells)}. {mend}")
+            continue
+        record = {name: cell or None for name, cell in zip(names, cells[:width], strict=False)}
+        for name in unnamed:
+            if record.get(name) is None:
+                record.pop(name, None)
+        yield where, record
+
+
+def _lines(stream: TextIO) -> Iterator[str]:
+    return iter(lambda: stream.readline(MAX_ROW_BYTES + 1), "")
+
+
+def _find_header(head: list[str], usual: str, known: Collection[str]) -> tuple[int, str]:
+    """(line, delimiter) that gives the most known names, with only narrower lines above it."""
+    candidates = []
+    for delimiter in dict.fromkeys([usual, ",", ";", "\t", "|"]):
+        widest = 0
+        for index, line in enumerate(head):
+            with suppress(csv.Error):
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                names = [folded(cell) for cell in cells if cell.strip()]
+                if len(names) > widest:
+                    widest = len(names)
+                    rank = (sum(name in known for name in names), -index, widest)
+                    candidates.append((rank, index, delimiter))
+    return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else (0, usual)
+
+
+def _rows(
+    lines: Iterator[str], file: str, number: int, delimiter: str, header: str
+) -> Iterator[tuple[str, list[str]]]:
+    size = 0
+
+    def within_limit() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            if (size := size + len(line)) > MAX_ROW_BYTES:
+                raise InputError(f"{file}, row {number}: {TOO_LARGE} Is a quote left open?")
+            yield line
+
+    # A space after a delimiter belongs to the cell, unless the header is typed that way too.
+    padded = f"{delimiter} " in header
+    try:
+        for cells in csv.reader(
+            within_limit(), delimiter=delimiter, strict=True, skipinitialspace=padded
+        ):
+            if "".join(cells).strip():
+                yield f"{file}, row {number}", cells
+            number, size = number + 1, 0
+    except csv.Error:
+        # After a stray quote nobody can tell where the next row starts, so it cannot be skipped.
+        raise InputError(
+            f"{file}, row {number}: a cell opens with a quote and does not end with one. "
+            'Put the whole cell in quotes, and write each quote inside it as "".'
+        ) from None

@@ -1,0 +1,43 @@
+"""`data.prompt_template`: text with `{column}` in it, among braces that belong to LaTeX or JSON."""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+
+from schemas.errors import InputError
+
+_NAME = r"[^\W\d](?:[\w .-]*\w)?"
+_BRACES = re.compile(
+    rf"""
+      \{{\{{\{{ (?P<braced>{_NAME}) \}}\}}\}}
+    | \{{ (?P<escaped>\{{[^{{}}]*\}}) \}}
+    # A command has two letters or more: in a literal TOML string, \n stays two characters.
+    | (?: \\[A-Za-z]{{2,}} (?:\[\w*\])? | [_^] ) (?: \{{[^{{}}]*\}} )+
+    | \{{ (?P<bare>{_NAME}) \}}
+    """,
+    re.VERBOSE,
+)
+
+
+@lru_cache(maxsize=8)
+def placeholders(template: str) -> tuple[str, ...]:
+    names = tuple(
+        name for match in _BRACES.finditer(template) if (name := match["bare"] or match["braced"])
+    )
+    if template and not names:
+        raise InputError(
+            "data.prompt_template names no column, so every prompt would be the same. "
+            "Put {prompt} or {COLUMN} in it, in single braces."
+        )
+    return names
+
+
+def fill(template: str, text_of: Callable[[str], str]) -> str:
+    """One pass, so braces in a row's own text are never filled in."""
+
+    def replacement(match: re.Match[str]) -> str:
+        if match["braced"]:
+            return "{" + text_of(match["braced"]) + "}"
+        return text_of(match["bare"]) if match["bare"] else match["escaped"] or match[0]
+
+    return _BRACES.sub(replacement, template)
