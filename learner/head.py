@@ -1,0 +1,116 @@
+"""Hidden states to logprobs in chunks, so that the logits of all tokens never exist at once."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+from transformers import PreTrainedConfig
+
+# Logits in a chunk: enough to keep a matrix product busy on each kind of device.
+CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**23}
+
+
+class Head:
+    """log softmax(z / temperature), where z = cap * tanh(scale * (W h + b) / cap), in float32."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self.cap: float | None = getattr(config, "final_logit_softcapping", None)
+        self.scale: float = getattr(config, "logit_scale", None) or 1.0
+        self.scale /= getattr(config, "logits_scaling", None) or 1.0
+        self.statistics: Callable[..., tuple[Tensor, Tensor]] = _statistics
+        self.gradient: Callable[..., Tensor] = _gradient
+
+    def compile(self) -> None:
+        self.statistics = torch.compile(_statistics, dynamic=True)
+        self.gradient = torch.compile(_gradient, dynamic=True)
+
+    def __call__(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        temperature: float,
+    ) -> tuple[Tensor, Tensor]:
+        """Each target's logprob and, without a gradient, the entropy. `hidden` is [N, width]."""
+        cap = self.cap or 1.0
+        # Tensors, so that a new temperature needs no new graph.
+        outer = hidden.new_full((), (self.cap or self.scale) / temperature, dtype=torch.float32)
+        inner = torch.full_like(outer, self.scale / cap) if self.cap else None
+        return _ChunkedLogprobs.apply(hidden, weight, bias, targets, inner, outer, self)
+
+
+class _ChunkedLogprobs(torch.autograd.Function):
+    """Saves no logits: the backward pass computes each chunk's again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        inner: Tensor | None,
+        outer: Tensor,
+        head: Head,
+    ) -> tuple[Tensor, Tensor]:
+        logp, entropy = outer.new_empty(len(targets)), outer.new_empty(len(targets))
+        for rows in _chunks(len(targets), weight):
+            logits = linear(hidden[rows], weight, bias)
+            logp[rows], entropy[rows] = head.statistics(logits, targets[rows].clone(), inner, outer)
+        ctx.save_for_backward(hidden, weight, bias, targets, inner, outer)
+        ctx.mark_non_differentiable(entropy)
+        ctx.head = head
+        return logp, entropy
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        hidden, weight, bias, targets, inner, outer = ctx.saved_tensors
+        d_hidden = torch.empty_like(hidden)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32)
+        d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        for rows in _chunks(len(targets), weight):
+            logits = linear(hidden[rows], weight, bias)
+            # Copies, because a compiled function is specialised on a view's offset.
+            chunk = targets[rows].clone(), upstream[rows].clone()
+            d_logits = ctx.head.gradient(logits, *chunk, inner, outer)
+            d_hidden[rows] = d_logits @ weight
+            if weight.dtype == torch.float32:
+                d_weight.addmm_(d_logits.T, hidden[rows])
+            else:
+                d_weight += d_logits.T @ hidden[rows]
+            if d_bias is not None:
+                d_bias += d_logits.sum(0, dtype=torch.float32)
+        return d_hidden, d_weight, d_bias, None, None, None, None
+
+
+def _chunks(tokens: int, weight: Tensor) -> Iterator[slice]:
+    count = min(-(-tokens * len(weight) // CHUNK_LOGITS[weight.device.type]), tokens)
+    ends = [tokens * (i + 1) // count for i in range(count)]
+    return (slice(a, b) for a, b in pairwise([0, *ends]))
+
+
+def _squash(logits: Tensor, inner: Tensor | None) -> Tensor:
+    return logits.float() if inner is None else (logits.float() * inner).tanh()
+
+
+def _statistics(
+    logits: Tensor, targets: Tensor, inner: Tensor | None, outer: Tensor
+) -> tuple[Tensor, Tensor]:
+    logp = (_squash(logits, inner) * outer).log_softmax(-1)
+    return logp.gather(1, targets[:, None])[:, 0], -logp.exp().mul_(logp).sum(-1)
+
+
+def _gradient(
+    logits: Tensor, targets: Tensor, upstream: Tensor, inner: Tensor | None, outer: Tensor
+) -> Tensor:
+    """d logp / d z = onehot(target) - softmax(z), carried back through the scale and the cap."""
+    squashed = _squash(logits, inner)
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    result = (squashed * outer).softmax(-1).neg_().add_(is_target).mul_(upstream[:, None] * outer)
+    if inner is not None:
+        result = result * (1 - squashed.square()) * inner
+    return result.to(logits.dtype)

@@ -1,0 +1,130 @@
+"""Sequences to micro-batches without padding, in which a shared prefix is stored once."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.integer]
+Floats = NDArray[np.float32]
+
+# Attention holds a prefix once for each sequence on it. Its tensors are about a sixth of a
+# layer's activations, so it may see this many budgets of tokens.
+ATTENTION_BUDGETS = 4
+
+
+class Piece(NamedTuple):
+    """One sequence. Neighbours whose `prefix` is the same object share it."""
+
+    prefix: Ints
+    suffix: Ints
+    offsets: Ints
+    """Where the tokens in the loss stand, counted from the end of the prefix."""
+    targets: Ints
+    logprobs: Floats
+    advantage: float
+
+
+@dataclass
+class MicroBatch:
+    """T stored tokens, which make S whole sequences of W tokens in all, with N in the loss."""
+
+    token_ids: Ints  # [T]
+    position_ids: Ints  # [T]
+    lengths: list[int]  # [S], ascending
+    gather: Ints  # [W]: the stored token at each place of the whole sequences
+    select: Ints  # [T]: a place of each stored token in the whole sequences
+    predictors: Ints  # [N]: the stored token that precedes each target
+    targets: Ints  # [N]
+    logprobs: Floats  # [N]: the sampler's
+    advantages: Floats  # [N]
+    weights: Floats  # [N]: each token's part of the whole batch's loss
+
+
+def deal(pieces: Sequence[Piece], weight: float, budget: int, ranks: int) -> list[list[MicroBatch]]:
+    """Equally many micro-batches for each rank: as few as the budget allows, and of even size."""
+    sizes = [
+        (len(piece.prefix), len(piece.suffix), i > 0 and piece.prefix is pieces[i - 1].prefix)
+        for i, piece in enumerate(pieces)
+    ]
+    count = -(-len(_starts(sizes, budget)) // ranks) * ranks
+    if count > 1:
+        budget = bisect_left(range(budget), True, key=lambda b: len(_starts(sizes, b)) <= count)
+    starts = _starts(sizes, budget)
+    ends = [*starts[1:], len(pieces)]
+    micros = [pack(pieces[a:b], weight) for a, b in zip(starts, ends, strict=False)]
+    # Ranks wait for each other in every micro-batch, so those of like size run side by side.
+    micros.sort(key=lambda micro: -len(micro.token_ids))
+    micros += [_dummy() for _ in range(count - len(micros))]
+    return [micros[rank::ranks] for rank in range(ranks)]
+
+
+def pack(pieces: Sequence[Piece], weight: float) -> MicroBatch:
+    stored: list[Ints] = []
+    prefix_starts, suffix_starts = [], []
+    total = prefix_start = 0
+    for i, piece in enumerate(pieces):
+        if i == 0 or piece.prefix is not pieces[i - 1].prefix:
+            stored.append(piece.prefix)
+            prefix_start, total = total, total + len(piece.prefix)
+        stored.append(piece.suffix)
+        prefix_starts.append(prefix_start)
+        suffix_starts.append(total)
+        total += len(piece.suffix)
+
+    starts = np.array([prefix_starts, suffix_starts]).T
+    sizes = np.array([(len(piece.prefix), len(piece.suffix)) for piece in pieces])
+    order = sizes.sum(axis=1).argsort(kind="stable")
+    lengths = sizes[order].sum(axis=1)
+    gather = _ranges(starts[order].ravel(), sizes[order].ravel())
+    select = np.empty(total, dtype=np.int64)
+    select[gather] = np.arange(len(gather))
+
+    counts = [len(piece.offsets) for piece in pieces]
+    offsets = np.concatenate([piece.offsets for piece in pieces])
+    predictors = np.where(
+        offsets == 0,
+        np.repeat(starts[:, 0] + sizes[:, 0] - 1, counts),
+        np.repeat(starts[:, 1] - 1, counts) + offsets,
+    )
+    return MicroBatch(
+        token_ids=np.concatenate(stored, dtype=np.int64),
+        position_ids=_ranges(np.zeros_like(lengths), lengths)[select],
+        lengths=lengths.tolist(),
+        gather=gather,
+        select=select,
+        predictors=predictors,
+        targets=np.concatenate([piece.targets for piece in pieces], dtype=np.int64),
+        logprobs=np.concatenate([piece.logprobs for piece in pieces]),
+        advantages=np.array([piece.advantage for piece in pieces], np.float32).repeat(counts),
+        weights=np.full(len(offsets), weight, dtype=np.float32),
+    )
+
+
+def _starts(sizes: list[tuple[int, int, bool]], budget: int) -> list[int]:
+    """The first piece of each micro-batch, when each is filled in turn."""
+    starts: list[int] = []
+    stored = whole = 0
+    for i, (prefix, suffix, shares_prefix) in enumerate(sizes):
+        stored += suffix if shares_prefix else prefix + suffix
+        whole += prefix + suffix
+        if i == 0 or stored > budget or whole > ATTENTION_BUDGETS * budget:
+            starts.append(i)
+            stored = whole = prefix + suffix
+    return starts
+
+
+def _ranges(starts: Ints, lengths: Ints) -> Ints:
+    """The ranges from each start, joined."""
+    return np.arange(lengths.sum()) + np.repeat(starts - lengths.cumsum() + lengths, lengths)
+
+
+def _dummy() -> MicroBatch:
+    """Has no token in the loss, and keeps a rank with nothing to do in the collectives."""
+    nothing = np.empty(0, dtype=np.int32)
+    # torch.compile would make a graph of its own for a single token.
+    prefix = np.zeros(3, dtype=np.int32)
+    return pack([Piece(prefix, nothing, nothing, nothing, np.empty(0, np.float32), 0.0)], 0.0)

@@ -1,0 +1,84 @@
+"""Checks at start that the learner's shortcuts compute what the model itself does.
+
+They run on the CPU in float32, before sharding, where rounding cannot hide a difference.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from learner.packing import Piece, pack
+from learner.policy import Policy, layout_of
+from schemas.errors import InputError
+
+TOLERANCE = 2e-3
+
+
+@torch.no_grad()
+def obstacle_to_packing(policy: Policy) -> str:
+    """Why sequences cannot share a micro-batch, or "". Refuses a head that we cannot reproduce."""
+    policy.set_packing(False)
+    pieces = _pieces(policy.model.get_input_embeddings().num_embeddings)
+    expected = [_own_logprobs(policy, piece) for piece in pieces]
+    if not _has_plain_head(policy, pieces[0], expected[0]):
+        raise InputError(
+            f"model.path: {type(policy.model).__name__} turns hidden states into logits in a way "
+            "that the learner cannot reproduce. It supports a linear head with an optional bias, "
+            "final_logit_softcapping, logit_scale and logits_scaling. Choose another model."
+        )
+
+    # A few tokens cannot show what only happens to long sequences.
+    config = policy.model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or [])
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        return f"it has {' and '.join(sorted(others))} layers"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        return "its position encoding depends on the longest sequence"
+
+    policy.set_packing(True)
+    micro = pack(pieces, weight=1.0)
+    layout = layout_of(micro, torch.device("cpu"))
+    try:
+        packed, _ = policy(micro, 1.0, layout)
+    except Exception as error:
+        return f"{error}" if isinstance(error, NotImplementedError) else f"it raised {error!r}"
+    if not layout.windows:
+        return "it does not use transformers' attention interface"
+    slides = getattr(config, "sliding_window", None) and kinds != {"full_attention"}
+    if slides and not any(layout.windows):
+        return "it does not tell the attention function its sliding window"
+    gap = float((packed - torch.cat(expected)).abs().max())
+    if not gap <= TOLERANCE:
+        return f"packed logprobs differ from its own by {gap:.2g}"
+    # Other tokens in the same shapes give the same rounding, so this test can be far stricter.
+    first = len(pieces[0].targets)
+    other = pieces[0]._replace(prefix=pieces[0].prefix[::-1], suffix=pieces[0].suffix[::-1])
+    moved, _ = policy(pack([other, *pieces[1:]], weight=1.0), 1.0)
+    if (moved - packed)[first:].abs().max() > TOLERANCE / 20:
+        return "a sequence's logprobs depend on its neighbours"
+    return ""
+
+
+def _pieces(vocabulary: int) -> list[Piece]:
+    """One sequence on its own, then two on one prefix."""
+    random = np.random.default_rng(0)
+    alone, shared = random.integers(vocabulary, size=5), random.integers(vocabulary, size=4)
+    pieces = []
+    for prefix, length in [(alone, 4), (shared, 5), (shared, 3)]:
+        reply = random.integers(vocabulary, size=length)
+        zeros = np.zeros(length, dtype=np.float32)
+        pieces.append(Piece(prefix, reply[:-1], np.arange(length), reply, zeros, 0.0))
+    return pieces
+
+
+def _own_logprobs(policy: Policy, piece: Piece) -> Tensor:
+    ids = torch.from_numpy(np.concatenate([piece.prefix, piece.suffix]))
+    logits = policy.model(input_ids=ids[None], use_cache=False).logits[0, len(piece.prefix) - 1 :]
+    return logits.log_softmax(-1)[piece.offsets, piece.targets]
+
+
+def _has_plain_head(policy: Policy, piece: Piece, expected: Tensor) -> bool:
+    if not isinstance(policy.model.get_output_embeddings(), torch.nn.Linear):
+        return False
+    ours, _ = policy(pack([piece], weight=1.0), 1.0)
+    return ours.shape == expected.shape and torch.allclose(ours, expected, rtol=0, atol=TOLERANCE)

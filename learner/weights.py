@@ -1,0 +1,93 @@
+"""The weights as others read them: whole, and under the names that the model's files use."""
+
+import copy
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import save_torch_state_dict
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import AutoTokenizer
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+
+from learner.policy import Policy
+from learner.sharding import hub_options, local
+from schemas.config import ModelConfig
+
+
+def own_tensors(policy: Policy) -> dict[str, Tensor]:
+    """Parameters and persistent buffers, under transformers' names, without a tied head."""
+    unique = dict(policy.model.named_parameters())
+    state = policy.model.state_dict(keep_vars=True)
+    return {n: t for n, t in state.items() if n in unique or not isinstance(t, nn.Parameter)}
+
+
+def manifest(policy: Policy, dtype: torch.dtype) -> list[tuple[str, torch.dtype, tuple[int, ...]]]:
+    """What `gathered` yields, in its order."""
+    outlines = _converted(
+        policy, lambda t: torch.empty(t.shape, dtype=_dtype(t, dtype), device="meta")
+    )
+    return [(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in outlines]
+
+
+def gathered(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """A collective, which every rank must exhaust. It holds one whole layer at a time."""
+
+    def whole(tensor: Tensor) -> Tensor:
+        wanted = _dtype(tensor, dtype)
+        if isinstance(tensor, DTensor) and tensor.device_mesh.size() > 1:
+            return tensor.detach().to(wanted).full_tensor()  # type: ignore[attr-defined]
+        return local(tensor).to(wanted)
+
+    return _converted(policy, whole)
+
+
+def config_in(policy: Policy, dtype: torch.dtype) -> Any:
+    config = copy.deepcopy(policy.model.config)
+    config.dtype = dtype
+    return config
+
+
+def write_model(
+    policy: Policy, tensors: dict[str, Tensor], source: ModelConfig, folder: Path
+) -> None:
+    """A folder that `from_pretrained` loads."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        save_torch_state_dict(tensors, folder, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {folder}: {error}") from error
+    config = config_in(policy, torch.float32)
+    if policy.model.is_remote_code():
+        custom_object_save(policy.model, folder, config=config)
+    config.save_pretrained(folder)
+    # `save_pretrained` would refuse the contradictory defaults that many published models have.
+    policy.model.generation_config.to_json_file(folder / "generation_config.json")
+    tokenizer: Any = AutoTokenizer.from_pretrained(source.path, **hub_options(source))
+    if source.chat_template:
+        tokenizer.chat_template = source.chat_template
+    tokenizer.save_pretrained(folder)
+
+
+def _dtype(tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
+    # Buffers, such as a router's bias, are not cast for the learner's compute either.
+    return dtype if isinstance(tensor, nn.Parameter) else tensor.dtype
+
+
+def _converted(policy: Policy, fetch: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    # transformers fuses and renames some weights on loading, always within a layer.
+    layer_of = {
+        id(tensor): index
+        for index, layer in enumerate(policy.layers)
+        for tensor in (*layer.parameters(), *layer.buffers())
+    }
+    parts: dict[int | None, dict[str, Tensor]] = {}
+    for name, tensor in own_tensors(policy).items():
+        parts.setdefault(layer_of.get(id(tensor)), {})[name] = tensor
+    for part in parts.values():
+        fetched = {name: fetch(tensor) for name, tensor in part.items()}
+        yield from revert_weight_conversion(policy.model, fetched).items()

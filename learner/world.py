@@ -1,0 +1,59 @@
+"""This process's place among the learner's ranks."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+
+class World:
+    """Joins the group that torchrun describes in the environment, or else a group of one."""
+
+    def __init__(self, timeout: float) -> None:
+        self.device = torch.device("cpu")
+        if torch.cuda.is_available():
+            index = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+            self.device = torch.device("cuda", index)
+            torch.cuda.set_device(self.device)
+        # Far longer deadlines overflow the backends' clocks.
+        deadline = timedelta(seconds=min(timeout, 1e6))
+        if not dist.is_initialized():
+            alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+            dist.init_process_group(
+                "nccl" if self.device.type == "cuda" else "gloo",
+                timeout=deadline,
+                **({} if "RANK" in os.environ else alone),
+            )
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        assert dist.group.WORLD
+        self.mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)
+        self.control = dist.new_group(backend="gloo", timeout=deadline)
+        """For messages and checkpoints: waiting on it neither spins a GPU nor takes its memory."""
+        self.host_mesh = DeviceMesh.from_group(self.control, "cpu")
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value, on every rank."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self.control)
+        return box[0]
+
+    def scatter(self, values: list[Any] | None) -> Any:
+        """This rank's item of rank 0's list."""
+        box = [None]
+        if self.size > 1:
+            dist.scatter_object_list(box, values, src=0, group=self.control)
+        return values[0] if values else box[0]
+
+    def gather(self, values: torch.Tensor) -> torch.Tensor:
+        """Every rank's values, stacked in host memory, on every rank."""
+        values = values.cpu()
+        rows = [torch.empty_like(values) for _ in range(self.size)]
+        dist.all_gather(rows, values, group=self.control)
+        return torch.stack(rows)
+
+    def leave(self) -> None:
+        dist.destroy_process_group()
