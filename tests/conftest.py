@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.tiny import write_tiny_model
 
+pytest_plugins = ["tests.support.servers"]
+
 # Several processes share few cores, where torch's own threads only fight each other.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"

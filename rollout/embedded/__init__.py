@@ -1,0 +1,1 @@
+"""An inference server on transformers behind vLLM's routes, for machines without vLLM."""

@@ -1,0 +1,103 @@
+"""`python -m rollout.embedded MODEL`, with the flags of `vllm serve` that apply to it."""
+
+import argparse
+import asyncio
+import gc
+import os
+import resource
+import signal
+import sys
+import traceback
+from typing import TYPE_CHECKING
+
+import uvloop
+from aiohttp import web
+
+from schemas.errors import InputError
+
+if TYPE_CHECKING:
+    from rollout.embedded.engine import Engine
+
+# Also the most open files that macOS grants without being asked by an administrator.
+MAX_CONNECTIONS = 10240
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m rollout.embedded")
+    add = parser.add_argument
+    add("model", help="hub id or folder")
+    add("--host", default="127.0.0.1", help="the routes have no authentication")
+    add("--port", type=int, default=8000)
+    add("--served-model-name", help="default: MODEL")
+    add("--max-model-len", type=positive, help="default: the model's context length")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32")
+    add("--revision")
+    add("--trust-remote-code", action="store_true")
+    add("--seed", type=int, default=0, help="for requests that bring none")
+    add("--max-num-seqs", type=positive, default=256, help="sequences that run at once")
+    add("--kv-cache-memory-bytes", type=positive, default=2**32, help="at least one context fits")
+    return parser.parse_args()
+
+
+def load(arguments: argparse.Namespace) -> tuple["Engine", web.Application]:
+    # Imported here, so that a bad flag is reported without waiting for torch.
+    from transformers.utils.logging import disable_progress_bar
+
+    from rollout.embedded.engine import Engine
+    from rollout.embedded.model import load_model
+    from rollout.embedded.routes import Routes
+    from rollout.embedded.scheduler import Scheduler
+
+    disable_progress_bar()
+    model = load_model(
+        arguments.model,
+        arguments.dtype,
+        arguments.max_model_len,
+        arguments.revision,
+        arguments.trust_remote_code,
+    )
+    engine = Engine(Scheduler(model, arguments.max_num_seqs, arguments.kv_cache_memory_bytes))
+    routes = Routes(engine, arguments.served_model_name or arguments.model, arguments.seed)
+    # A full collection would otherwise walk all of torch's and transformers' objects.
+    gc.freeze()
+    return engine, routes.application()
+
+
+async def serve(engine: "Engine", application: web.Application, host: str, port: int) -> None:
+    runner = web.AppRunner(application, handler_cancellation=True, access_log=None)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port, backlog=MAX_CONNECTIONS).start()
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Cannot listen on {host}:{port}: {error}") from error
+    print(f"The embedded server is listening on {host}:{port}.", flush=True)
+    await asyncio.to_thread(engine.run)
+
+
+def main() -> None:
+    # There is nothing to save, and an orderly exit would wait for a step or a broadcast.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: os._exit(0))
+    arguments = parse_arguments()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_CONNECTIONS if hard == resource.RLIM_INFINITY else min(hard, MAX_CONNECTIONS)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    try:
+        uvloop.run(serve(*load(arguments), arguments.host, arguments.port))
+    except InputError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
+    except Exception as error:
+        traceback.print_exc()
+        sys.exit(f"The embedded server stopped: {error}")
+
+
+if __name__ == "__main__":
+    main()

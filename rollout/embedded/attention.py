@@ -1,0 +1,160 @@
+"""Attention over the slot cache, for a batch of any mix of prompts and running sequences."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rollout.embedded.cache import Cache
+
+# A prompt attends this many tokens at a time, so that no mask is the square of its length.
+QUERY_CHUNK = 512
+
+warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+
+
+class Segment(NamedTuple):
+    """The last tokens of a sequence, which have yet to run, and the slots of all its tokens."""
+
+    tokens: list[int]
+    slots: np.ndarray
+
+
+@dataclass
+class Pattern:
+    """Which cache rows each (sequence, head) reads, in the forms that the kernels take."""
+
+    sparse: Tensor
+    """CSR [sequences * heads, kv_heads * capacity]."""
+    padded: Tensor
+    """[sequences * heads, longest], -inf wherever a sequence has no token."""
+    places: Tensor
+    """Where each entry of `sparse` lies in the flattened `padded`."""
+
+
+class Batch:
+    """One forward pass over a single row: a token for each of `decodes`, then `prefills`."""
+
+    def __init__(
+        self, cache: Cache, decodes: list[Segment], prefills: list[Segment], device: torch.device
+    ) -> None:
+        self.cache, self.decodes, self.prefills, self.device = cache, decodes, prefills, device
+        segments = decodes + prefills
+        self.tokens = self._tensor([token for s in segments for token in s.tokens])
+        self.positions = self._tensor(
+            [p for s in segments for p in range(len(s.slots) - len(s.tokens), len(s.slots))]
+        )
+        self.last = self._tensor(np.cumsum([len(s.tokens) for s in segments]) - 1)
+        self._written = self._tensor(np.concatenate([s.slots[-len(s.tokens) :] for s in segments]))
+        self._patterns: dict[tuple[int, int, int | None], Pattern] = {}
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None
+    ) -> Tensor:
+        """Scaled queries, keys and values [heads, tokens, size] to [tokens, heads, size]."""
+        if layer not in self.cache.layers:
+            self.cache.layers[layer] = self._storage(key), self._storage(value)
+        keys, values = self.cache.layers[layer]
+        # Written first: a prompt may share a prefix with another in this same batch.
+        keys.index_copy_(1, self._written, key)
+        values.index_copy_(1, self._written, value)
+        start = len(self.decodes)
+        outputs = [self._decode(query[:, :start], keys, values, window)] if start else []
+        for segment in self.prefills:
+            end = start + len(segment.tokens)
+            slots = self._tensor(segment.slots)
+            own = keys.index_select(1, slots), values.index_select(1, slots)
+            outputs += _prefill(query[:, start:end], *own, window)
+            start = end
+        return torch.cat(outputs)
+
+    def _decode(self, query: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+        """Both products read the cache where it lies, so nothing in it is copied or padded."""
+        heads, count, size = query.shape
+        shape = heads, len(keys), window
+        if shape not in self._patterns:
+            self._patterns[shape] = self._pattern(*shape)
+        pattern = self._patterns[shape]
+        rows = query.transpose(0, 1).reshape(-1, size)
+        scores = torch.sparse.sampled_addmm(pattern.sparse, rows, keys.view(-1, size).T, beta=0)
+        pattern.padded.view(-1).scatter_(0, pattern.places, scores.values())
+        weights = pattern.padded.softmax(-1).view(-1).index_select(0, pattern.places)
+        return functional.embedding_bag(
+            pattern.sparse.col_indices(),
+            values.flatten(0, 1),
+            pattern.sparse.crow_indices(),
+            mode="sum",
+            per_sample_weights=weights,
+            include_last_offset=True,
+        ).view(count, heads, -1)
+
+    def _pattern(self, heads: int, kv_heads: int, window: int | None) -> Pattern:
+        visible = [s.slots[-window:] if window else s.slots for s in self.decodes]
+        first_rows = (np.arange(heads) // (heads // kv_heads) * self.cache.capacity)[:, None]
+        columns = np.concatenate([(first_rows + slots).ravel() for slots in visible])
+        lengths = np.repeat([len(slots) for slots in visible], heads)
+        longest = int(lengths.max())
+        sparse = torch.sparse_csr_tensor(
+            self._tensor(np.concatenate([[0], lengths.cumsum()])),
+            self._tensor(columns),
+            torch.zeros(len(columns), device=self.device),
+            (len(lengths), kv_heads * self.cache.capacity),
+            check_invariants=False,
+        )
+        padded = torch.full((len(lengths), longest), -torch.inf, device=self.device)
+        places = np.flatnonzero(np.arange(longest) < lengths[:, None])
+        return Pattern(sparse, padded, self._tensor(places))
+
+    def _storage(self, states: Tensor) -> Tensor:
+        return states.new_empty(len(states), self.cache.capacity, states.shape[-1])
+
+    def _tensor(self, integers: list[int] | np.ndarray) -> Tensor:
+        return torch.from_numpy(np.asarray(integers)).to(self.device)
+
+
+def _prefill(query: Tensor, keys: Tensor, values: Tensor, window: int | None) -> list[Tensor]:
+    """Causal attention of a sequence's last queries over all its keys, a chunk at a time."""
+    outputs = []
+    end = keys.shape[1] - query.shape[1]
+    for chunk in query.split(QUERY_CHUNK, dim=1):
+        start, end = end, end + chunk.shape[1]
+        mask = query.new_ones(end - start, end, dtype=torch.bool).tril(start)
+        if window:
+            mask = mask.triu(start - window + 1)
+        output = functional.scaled_dot_product_attention(
+            chunk[None], keys[None, :, :end], values[None, :, :end], mask, scale=1, enable_gqa=True
+        )
+        outputs.append(output[0].transpose(0, 1))
+    return outputs
+
+
+def slot_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    slot_batch: Batch,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """For transformers' `AttentionInterface`. In fp32, the only type of the sparse product."""
+    if attention_mask is not None:
+        raise NotImplementedError("its attention builds a mask of its own")
+    if options.get("softcap") is not None or options.get("s_aux") is not None:
+        raise NotImplementedError("its attention has soft-capping or sinks")
+    if "sliding_window" not in options and getattr(module.config, "sliding_window", None):
+        raise NotImplementedError("its layers do not say which of them have the sliding window")
+    output = slot_batch.attend(
+        id(module),
+        query[0].float() * (query.shape[-1] ** -0.5 if scaling is None else scaling),
+        key[0].float(),
+        value[0].float(),
+        options.get("sliding_window"),
+    )
+    return output[None].to(query.dtype), None

@@ -1,0 +1,143 @@
+"""The JSON bodies of vLLM's routes, and the limits that vLLM puts on them."""
+
+from typing import Annotated, Literal, Self
+
+from msgspec import Meta, Struct
+
+PauseMode = Literal["abort", "wait", "keep"]
+FinishReason = Literal["stop", "length", "abort"]
+TokenId = Annotated[int, Meta(ge=0)]
+
+# Sampling fields that are not implemented, each with the value at which it does nothing.
+NEUTRAL = {
+    "min_p": 0,
+    "min_tokens": 0,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "repetition_penalty": 1,
+    "logit_bias": {},
+    "bad_words": [],
+    "allowed_token_ids": None,
+    "structured_outputs": None,
+    "prompt_logprobs": None,
+}
+
+
+class RequestError(Exception):
+    """A request that is answered with this status and message. The server goes on."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class SamplingParams(Struct):
+    n: Annotated[int, Meta(ge=1)] = 1
+    seed: int | None = None
+    temperature: Annotated[float, Meta(ge=0)] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = 0
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[TokenId] | None = None
+    ignore_eos: bool = False
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        if self.temperature == 0 and self.n > 1:
+            raise ValueError(f"n must be 1 when using greedy sampling, got {self.n}")
+        if self.stop_strings and not self.detokenize:
+            raise ValueError("stop strings need detokenize to be true")
+        if "" in self.stop_strings:
+            raise ValueError("stop cannot contain an empty string")
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+
+class Generate(Struct):
+    token_ids: Annotated[list[TokenId], Meta(min_length=1)]
+    sampling_params: SamplingParams
+    model: str | None = None
+    cache_salt: str | None = None
+    stream: bool = False
+
+
+class Logprob(Struct, omit_defaults=True):
+    token_id: int
+    logprob: float
+    top_logprobs: list["Logprob"] = []
+
+    @classmethod
+    def of(cls, token_id: int, logprob: float) -> Self:
+        """JSON has neither NaN nor -inf, and vLLM sends both as -9999."""
+        return cls(token_id, logprob if logprob > -9999 else -9999.0)
+
+
+class Logprobs(Struct):
+    content: list[Logprob]
+
+
+class Span(Struct):
+    """Output tokens [start, end) were sampled under this weight label."""
+
+    version: str
+    start: int
+    end: int
+
+
+class Choice(Struct):
+    index: int
+    finish_reason: FinishReason
+    stop_reason: int | str | None
+    token_ids: list[int]
+    weight_versions: list[Span]
+    logprobs: Logprobs | None
+
+
+class Pause(Struct):
+    mode: PauseMode = "abort"
+    clear_cache: bool = True
+
+
+class Sleep(Struct):
+    level: Annotated[int, Meta(ge=0, le=2)] = 1
+    mode: PauseMode = "abort"
+
+
+class Rpc(Struct):
+    method: str
+    kwargs: dict[str, str] = {}
+
+
+class NewVersion(Struct):
+    new_version: str
+
+
+class InitTransfer(Struct):
+    init_info: dict[str, object]
+
+
+class UpdateWeights(Struct):
+    update_info: dict[str, object]
+
+
+class FinishUpdate(Struct):
+    weight_version: str | None = None
+
+
+class InitInfo(Struct):
+    master_address: str
+    master_port: int
+    rank_offset: int
+    world_size: int
+    packed: bool = False
+
+
+class UpdateInfo(Struct):
+    names: list[str]
+    dtype_names: list[str]
+    shapes: list[list[int]]

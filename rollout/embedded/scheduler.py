@@ -1,0 +1,101 @@
+"""Continuous batching: each step admits what fits and gives every running sequence a token."""
+
+from collections import deque
+
+import numpy as np
+
+from rollout.embedded.attention import Segment
+from rollout.embedded.cache import Cache, Prompt
+from rollout.embedded.model import Model
+from rollout.embedded.sampling import sample
+from rollout.embedded.sequence import Sequence
+
+# A step admits no more once it has this many prompt tokens, so a pause never waits long.
+PREFILL_TOKENS = 512
+
+
+class Scheduler:
+    """A sequence holds slots for its longest reply from the start, so none is ever preempted."""
+
+    def __init__(self, model: Model, max_sequences: int, cache_bytes: int) -> None:
+        self.model, self.max_sequences = model, max_sequences
+        tokens = min(cache_bytes // model.cache_bytes_per_token(), max_sequences * model.max_length)
+        self.cache = Cache(max(tokens, model.max_length))
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def step(self, version: str) -> None:
+        self._retire()
+        decodes = [Segment(s.tokens[-1:], s.slots[: len(s.tokens)]) for s in self.running]
+        prefills: dict[Prompt, Segment] = {}
+        prompts = self._admit(prefills)
+        if not self.running:
+            return
+        rows = []
+        if decodes or prefills:
+            rows = list(self.model.logits(self.cache, decodes, list(prefills.values())))
+        for prompt, logits in zip(prefills, rows[len(decodes) :], strict=True):
+            prompt.logits = logits.clone()
+        rows[len(decodes) :] = [prompt.logits for prompt in prompts if prompt.logits is not None]
+        draws = [1 - sequence.random.random() for sequence in self.running]
+        tokens = sample(rows, [sequence.params for sequence in self.running], draws)
+        for sequence, token in zip(self.running, tokens, strict=True):
+            sequence.append(token, version)
+        self._retire()
+
+    def abort(self) -> None:
+        for sequence in (*self.running, *self.waiting):
+            sequence.finish("abort")
+        self.waiting.clear()
+        self._retire()
+
+    def clear_cache(self) -> None:
+        """Forget all keys and values. Running sequences compute theirs again."""
+        for sequence in reversed(self.running):
+            self.cache.release(sequence.slots)
+            self.waiting.appendleft(sequence)
+        self.running.clear()
+        self.cache.forget_prompts()
+
+    def _admit(self, prefills: dict[Prompt, Segment]) -> list[Prompt]:
+        """Start waiting sequences. Returns their prompts, and adds new ones to `prefills`."""
+        prompts = []
+        budget = PREFILL_TOKENS
+        while self.waiting and len(self.running) < self.max_sequences:
+            sequence = self.waiting[0]
+            if sequence.reply.cancelled():
+                self.waiting.popleft()
+                continue
+            tokens = np.array(sequence.tokens)
+            prompt = self.cache.find(sequence.salt, tokens)
+            if prompt and (prompt.logits is not None or prompt in prefills):
+                shared = prompt.slots
+            elif budget > 0:
+                prompt, shared = None, self.cache.longest_prefix(sequence.salt, tokens[:-1])
+            else:
+                break
+            slots = self.cache.extend(shared, sequence.max_length)
+            if slots is None:
+                break
+            if not prompt:
+                prompt = Prompt(tokens, slots[: len(tokens)])
+                self.cache.remember(sequence.salt, prompt)
+                prefills[prompt] = Segment(sequence.tokens[len(shared) :], prompt.slots)
+                budget -= len(tokens) - len(shared)
+            sequence.slots = slots
+            self.running.append(self.waiting.popleft())
+            prompts.append(prompt)
+        return prompts
+
+    def _retire(self) -> None:
+        running = []
+        for sequence in self.running:
+            if sequence.reply.done():
+                self.cache.release(sequence.slots)
+            else:
+                running.append(sequence)
+        self.running = running

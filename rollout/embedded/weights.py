@@ -1,0 +1,142 @@
+"""Replacing a model's weights in place, from a folder or from a gloo broadcast."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from rollout.embedded.model import Model
+from rollout.embedded.protocol import InitInfo, UpdateInfo
+from schemas.errors import InputError
+
+# Generation stands still for as long as a stalled sender is waited for.
+SENDER_TIMEOUT = timedelta(seconds=60)
+
+
+class Update:
+    """Writes tensors that are named as in a checkpoint, and knows which have yet to come."""
+
+    def __init__(self, network: Any) -> None:
+        self._prefix = network.base_model_prefix
+        state = network.state_dict()
+        self._targets: dict[str, Tensor] = revert_weight_conversion(network, dict(state))
+        storages = {tensor.untyped_storage().data_ptr() for tensor in state.values()}
+        buffers = {buffer.data_ptr() for buffer in network.buffers()}
+        # By address, so that either name of a tied weight stands for both.
+        self._missing: dict[int, str] = {}
+        for name, tensor in self._targets.items():
+            if tensor.untyped_storage().data_ptr() not in storages:
+                raise InputError(
+                    f"The embedded server cannot update {name} in place. "
+                    'Serve this model with vLLM: set inference.engine = "vllm".'
+                )
+            if tensor.data_ptr() not in buffers:
+                self._missing.setdefault(tensor.data_ptr(), name)
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        target = self._targets.get(name, self._targets.get(f"{self._prefix}.{name}"))
+        if target is None:
+            raise ValueError(f"the model has no parameter named {name}")
+        if target.shape != tensor.shape:
+            raise ValueError(f"{name} has shape {list(target.shape)}, not {list(tensor.shape)}")
+        target.copy_(tensor)
+        self._missing.pop(target.data_ptr(), None)
+
+    def check_complete(self) -> None:
+        if names := sorted(self._missing.values()):
+            raise ValueError(
+                f"the update left out {len(names)} parameters, such as {names[0]}; "
+                "start a new, full update"
+            )
+
+
+class Weights:
+    def __init__(self, model: Model) -> None:
+        self.version = "default"
+        self._network, self._device = model.network, model.device
+        self._group: Any = None
+        self._update: Update | None = None
+        self._shapes = [parameter.shape for parameter in self._network.parameters()]
+        self._resident = True
+        # A model that cannot be updated is refused now and not at its first update.
+        Update(self._network)
+
+    def reload(self, folder: str) -> None:
+        files = sorted(Path(folder).glob("*.safetensors"))
+        if not files:
+            raise FileNotFoundError(f"{folder} holds no .safetensors file")
+        update = self._new_update()
+        for path in files:
+            with safe_open(path, "pt") as file:
+                for name in file.offset_keys():
+                    update.write(name, file.get_tensor(name))
+        update.check_complete()
+
+    def connect(self, init_info: dict[str, object]) -> None:
+        info = msgspec.convert(init_info, InitInfo)
+        if info.packed:
+            raise ValueError("the embedded server takes only packed = false")
+        self._group = None
+        store = dist.TCPStore(info.master_address, info.master_port, timeout=SENDER_TIMEOUT)
+        group: Any = dist.ProcessGroupGloo(store, info.rank_offset, info.world_size, SENDER_TIMEOUT)
+        group.allreduce([torch.zeros(1)]).wait()
+        self._group = group
+
+    def disconnect(self) -> None:
+        if self._update:
+            raise RuntimeError("cannot release the sender during a weight update")
+        self._group = None
+
+    def start(self) -> None:
+        if self._update:
+            raise RuntimeError(
+                "start_weight_update called while a weight update is already active. "
+                "Call finish_weight_update first."
+            )
+        self._update = self._new_update()
+
+    def receive(self, update_info: dict[str, object]) -> None:
+        # Put back only on success: a failure ends the update.
+        update, self._update = self._update, None
+        if not update:
+            raise RuntimeError("start_weight_update must be called before update_weights.")
+        if self._group is None:
+            raise RuntimeError("init_weight_transfer_engine must be called before update_weights.")
+        info = msgspec.convert(update_info, UpdateInfo)
+        tensors = list(zip(info.names, info.dtype_names, info.shapes, strict=True))
+        for name, dtype, shape in tensors:
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype))
+            self._group.broadcast(tensor, 0).wait()
+            update.write(name, tensor)
+        self._update = update
+
+    def finish(self, version: str | None) -> None:
+        update, self._update = self._update, None
+        if not update:
+            raise RuntimeError("finish_weight_update called without a start_weight_update.")
+        update.check_complete()
+        if version is not None:
+            self.version = version
+
+    def offload(self, discard: bool) -> None:
+        self._update, self._resident = None, False
+        for parameter in self._network.parameters():
+            parameter.data = parameter.new_empty(0) if discard else parameter.data.cpu()
+
+    def restore(self) -> None:
+        """Discarded weights come back as zeros, to be overwritten by a full update."""
+        for parameter, shape in zip(self._network.parameters(), self._shapes, strict=True):
+            kept = parameter.data if parameter.shape == shape else parameter.new_zeros(shape)
+            parameter.data = kept.to(self._device)
+        self._resident = True
+
+    def _new_update(self) -> Update:
+        if not self._resident:
+            raise RuntimeError("the weights are asleep; call /wake_up?tags=weights first")
+        return Update(self._network)

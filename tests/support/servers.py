@@ -1,0 +1,126 @@
+"""Real inference servers on free loopback ports, as context managers and as fixtures."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from http.client import HTTPConnection
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[2]
+START_TIMEOUT = 300
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen
+    log: Path
+
+    @property
+    def pid(self):
+        return self.process.pid
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def embedded_server(model, *flags, port=None, env=None):
+    """Serves `model` in fp32 as "tiny" with a context of 1024, unless `flags` say otherwise."""
+    command = [sys.executable, "-P", "-m", "rollout.embedded", model]
+    return _serve(command, flags, port, {"PYTHONPATH": str(ROOT)} | (env or {}))
+
+
+def vllm_server(executable, model, *flags, port=None, env=None):
+    """The same as `embedded_server`, on real vLLM."""
+    executable = Path(shutil.which(executable) or executable).absolute()
+    command = [
+        *(executable, "serve", model, "--enforce-eager", "--max-num-seqs", 64),
+        *("--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"),
+        *("--kv-cache-memory-bytes", 2**28),
+    ]
+    settings = {
+        "PATH": f"{executable.parent}{os.pathsep}{os.environ['PATH']}",
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        # These three only make it start sooner.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "TORCHDYNAMO_DISABLE": "1",
+        "PYTHONDONTWRITEBYTECODE": "",
+    }
+    return _serve(command, flags, port, settings | (env or {}))
+
+
+@contextmanager
+def _serve(command, flags, port, env):
+    port = port or free_port()
+    command = [
+        *(*command, "--host", "127.0.0.1", "--port", port, "--served-model-name", "tiny"),
+        *("--dtype", "float32", "--max-model-len", 1024, *flags),
+    ]
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=log, stderr=log, env=os.environ | env
+        )
+        try:
+            server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
+            deadline = time.monotonic() + START_TIMEOUT
+            while not _is_healthy(port):
+                starting = process.poll() is None and time.monotonic() < deadline
+                assert starting, f"The server did not start:\n{server.log.read_text()[-4000:]}"
+                time.sleep(0.05)
+            yield server
+        finally:
+            _kill_tree(process)
+
+
+def _is_healthy(port):
+    with closing(HTTPConnection("127.0.0.1", port, timeout=5)) as connection, suppress(OSError):
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False
+
+
+def _kill_tree(process):
+    children = []
+    if process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            children = psutil.Process(process.pid).children(recursive=True)
+    for member in (process, *children):
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+    process.wait()
+
+
+@pytest.fixture(scope="session")
+def embedded_url(tiny_model):
+    with embedded_server(tiny_model) as server:
+        yield server.url
+
+
+@pytest.fixture(scope="session")
+def vllm_url(vllm_command, tiny_model):
+    with vllm_server(vllm_command, tiny_model) as server:
+        yield server.url
+
+
+@pytest.fixture(scope="session", params=["embedded", pytest.param("vllm", marks=pytest.mark.vllm)])
+def server_url(request):
+    """Shared by all tests, so leave it resumed, on its first weights and labelled "default"."""
+    return request.getfixturevalue(f"{request.param}_url")
