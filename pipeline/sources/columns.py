@@ -2,7 +2,9 @@
 
 from collections.abc import Collection
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from pipeline.sources.json_text import parse_json
 from pipeline.sources.values import plain, quoted
@@ -18,7 +20,7 @@ ANSWERS = (
 )
 
 
-class Field(NamedTuple):
+class Field(Struct):
     name: str
     """The column as the record spells it, and then any path into it."""
     value: Any

@@ -76,7 +76,7 @@ def files_of(source: str) -> list[str]:
         return [place]
     if not WILDCARD.search(place) or "://" in place:
         raise InputError(f"{printable(place)}: no such file or folder.{_advice(source, place)}")
-    files = set()
+    files: set[str] = set()
     for match in glob.glob(place, recursive=True):
         if os.path.isdir(match):
             files.update(os.path.join(match, name) for name in _names_under(match))

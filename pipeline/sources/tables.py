@@ -70,18 +70,22 @@ def _lines(stream: TextIO) -> Iterator[str]:
 
 
 def _find_header(head: list[str], usual: str, known: Collection[str]) -> tuple[int, str]:
-    """(line, delimiter) that gives the most known names, with only narrower lines above it."""
+    """The (line, delimiter) that gives the most known names.
+
+    A row of data may hold the word "question" too. So the header is wider than every line above
+    it, or else has two known names where those lines have none.
+    """
     candidates = []
     for delimiter in dict.fromkeys([usual, ",", ";", "\t", "|"]):
-        widest = 0
+        widest = most = 0
         for index, line in enumerate(head):
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
                 names = [folded(cell) for cell in cells if cell.strip()]
-                if len(names) > widest:
-                    widest = len(names)
-                    rank = (sum(name in known for name in names), -index, widest)
-                    candidates.append((rank, index, delimiter))
+                hits = sum(name in known for name in set(names))
+                if len(names) > widest or (hits > 1 and not most):
+                    candidates.append(((hits, -index, len(names)), index, delimiter))
+                widest, most = max(widest, len(names)), max(most, hits)
     return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else (0, usual)
 
 

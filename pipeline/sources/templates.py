@@ -12,7 +12,8 @@ _BRACES = re.compile(
       \{{\{{\{{ (?P<braced>{_NAME}) \}}\}}\}}
     | \{{ (?P<escaped>\{{[^{{}}]*\}}) \}}
     # A command has two letters or more: in a literal TOML string, \n stays two characters.
-    | (?: \\[A-Za-z]{{2,}} (?:\[\w*\])? | [_^] ) (?: \{{[^{{}}]*\}} )+
+    | (?: \\[A-Za-z]{{2,}} (?:\[\w*\])? | [_^] )
+      (?: \{{ (?: [^{{}}] | (?<=[\w^}}]) \{{[^{{}}]*\}} )* \}} )+
     | \{{ (?P<bare>{_NAME}) \}}
     """,
     re.VERBOSE,
