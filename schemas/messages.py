@@ -91,6 +91,8 @@ class Reply(Struct):
     truncated: bool = False
     messages: list[Message] = []
     """The whole conversation. Empty: just the row's prompt and `completion`."""
+    token_ids: bytes = b""
+    """The sampled ids, as little-endian int32."""
 
 
 class Score(Struct):
@@ -155,9 +157,13 @@ def encode(message: object) -> bytes:
 
 
 def decode(data: bytes, kind: type[T] | Any) -> T:
-    if data[0] != FORMAT:
+    check_format(data[0], "A message in this run's queue")
+    return cast(T, msgspec.msgpack.decode(memoryview(data)[1:], type=kind))
+
+
+def check_format(found: int, what: str) -> None:
+    if found != FORMAT:
         raise InputError(
-            f"This run's data has format {data[0]}, and this release reads format {FORMAT}. "
+            f"{what} has format {found}, and this release reads format {FORMAT}. "
             "Upgrade Rollstream."
         )
-    return cast(T, msgspec.msgpack.decode(memoryview(data)[1:], type=kind))

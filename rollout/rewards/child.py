@@ -1,0 +1,151 @@
+"""The process in which reward code runs."""
+
+import asyncio
+import inspect
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from rollout.rewards.function import Function
+from rollout.rewards.guard import kill_tree
+from rollout.rewards.wire import LENGTH, Progress, Request, Response, Setup, Values, frame
+from schemas.errors import InputError
+from schemas.imports import allow_imports_from
+from schemas.messages import Reply, Row
+
+_decode_request = msgspec.msgpack.Decoder(Request).decode
+_decode_row = msgspec.msgpack.Decoder(Row).decode
+
+
+class Worker:
+    def __init__(self, connection: socket.socket, progress: Progress) -> None:
+        self.connection, self.progress = connection, progress
+        self.incoming = connection.makefile("rb")
+        self.functions: dict[str, Function] = {}
+        setup = msgspec.msgpack.decode(self.receive(), type=Setup)
+        self.config, self.parts = setup.config, setup.parts
+
+    def receive(self) -> bytes:
+        header = self.incoming.read(LENGTH.size)
+        if not header:
+            kill_tree(os.getpid())
+        return self.incoming.read(LENGTH.unpack(header)[0])
+
+    def send(self, response: Response) -> None:
+        self.progress.mark()
+        # If the pool is gone, the next read finds that out.
+        with suppress(ConnectionError):
+            self.connection.sendall(frame(response))
+
+    def run(self) -> None:
+        for folder in self.config.run.import_path:
+            allow_imports_from(folder)
+        try:
+            for index, name in enumerate(self.parts):
+                self.progress.mark(index)
+                self.functions[name] = Function(name, self.config)
+        except InputError as error:
+            return self.send(Response(0, error=str(error)))
+        async_parts = [name for name, function in self.functions.items() if function.is_async]
+        self.send(Response(0, async_parts=async_parts))
+        if async_parts == self.parts:
+            asyncio.run(self.serve_together())
+        else:
+            self.serve_in_turn()
+
+    def calls(
+        self, request: Request, values: list[Values]
+    ) -> Iterator[tuple[Function, Callable[[], Any], list[Values]]]:
+        """Each call that a request needs, with its function and the values that it fills in."""
+
+        def prepare(function: Function, replies: list[Reply]) -> Callable[[], Any]:
+            def call() -> Any:
+                self.progress.mark(self.parts.index(function.name))
+                return function.call(_decode_row(request.row), replies)
+
+            return call
+
+        for name in request.parts:
+            function = self.functions[name]
+            if function.is_batch:
+                yield function, prepare(function, request.replies), values
+            else:
+                for reply, own in zip(request.replies, values, strict=True):
+                    yield function, prepare(function, [reply]), [own]
+
+    def serve_in_turn(self) -> None:
+        """On the main thread and outside any event loop, so that signals and asyncio.run work."""
+        runner = asyncio.Runner()
+        while True:
+            request = _decode_request(self.receive())
+            response = Response(request.id, [{} for _ in request.replies])
+            for function, call, values in self.calls(request, response.values):
+                try:
+                    result = call()
+                    # A plain decorator hides that the function under it is async.
+                    if inspect.iscoroutine(result):
+                        result = runner.run(result)
+                    function.record(result, values)
+                except BaseException as error:
+                    response = Response(request.id, error=function.explain(error))
+                    break
+            self.send(response)
+
+    async def serve_together(self) -> None:
+        reader, writer = await asyncio.open_unix_connection(sock=self.connection)
+
+        async def answer(request: Request) -> None:
+            writer.write(frame(await self.score_together(request)))
+
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.beat())
+            while True:
+                try:
+                    (size,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
+                    tasks.create_task(answer(_decode_request(await reader.readexactly(size))))
+                except (asyncio.IncompleteReadError, ConnectionError):
+                    kill_tree(os.getpid())
+
+    async def beat(self) -> None:
+        """Calls are timed here; the pool steps in only if one of them blocks the event loop."""
+        while True:
+            self.progress.mark()
+            await asyncio.sleep(min(self.config.reward.timeout / 20, 1))
+
+    async def score_together(self, request: Request) -> Response:
+        timeout = self.config.reward.timeout
+        response = Response(request.id, [{} for _ in request.replies])
+        outcomes: asyncio.Queue[Response] = asyncio.Queue()
+
+        async def run(function: Function, call: Callable[[], Any], values: list[Values]) -> None:
+            # A timer and not a cancellation, which the reward could swallow.
+            reason = f'reward "{function.name}" timed out after {timeout:g} s (reward.timeout).'
+            late = Response(request.id, error=reason, timed_out=True)
+            timer = asyncio.get_running_loop().call_later(timeout, outcomes.put_nowait, late)
+            try:
+                function.record(await call(), values)
+                outcomes.put_nowait(response)
+            except BaseException as error:
+                outcomes.put_nowait(Response(request.id, error=function.explain(error)))
+            finally:
+                timer.cancel()
+
+        tasks = [asyncio.create_task(run(*call)) for call in self.calls(request, response.values)]
+        # All calls are awaited even after one fails, so that none is left running untimed.
+        ended = [await outcomes.get() for _ in tasks]
+        for task in tasks:
+            task.cancel()
+        return max(ended, key=lambda end: (end.timed_out, bool(end.error)), default=response)
+
+
+if __name__ == "__main__":
+    socket_fd, progress_fd = map(int, sys.argv[1:])
+    del sys.argv[1:]
+    for fd in (socket_fd, progress_fd):
+        os.set_inheritable(fd, False)
+    Worker(socket.socket(fileno=socket_fd), Progress(progress_fd)).run()

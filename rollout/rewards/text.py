@@ -1,0 +1,81 @@
+"""The built-in rewards that need no library: `exact`, `regex` and `length`."""
+
+import re
+from decimal import Decimal
+from typing import Any
+
+from schemas.errors import TaskError
+from schemas.section import Count, Natural, Section
+
+
+def after_reasoning(completion: str) -> str | None:
+    """What follows the last `</think>`. None if reasoning was opened and never closed."""
+    rest = completion.rpartition("</think>")[2]
+    return None if "<think>" in rest else rest
+
+
+def references(answer: Any) -> list[str]:
+    """The row's answer as text, one entry for each item if it is a list."""
+    texts = [_as_text(item) for item in (answer if isinstance(answer, list) else [answer])]
+    if not texts or not all(texts):
+        raise TaskError("needs an answer, and the row has none. Set data.answer_column")
+    return texts
+
+
+def _as_text(answer: Any) -> str:
+    if isinstance(answer, dict | list):
+        raise TaskError(f"needs text or a number as the answer, not a {type(answer).__name__}")
+    if isinstance(answer, float):
+        return format(Decimal(repr(answer)).normalize(), "f")
+    return "" if answer is None else str(answer).strip()
+
+
+class Exact(Section, frozen=True):
+    """1 if what follows the reasoning is the answer, but for surrounding white space."""
+
+    ignore_case: bool = False
+
+    def __call__(self, completion: str, answer: Any) -> float:
+        accepted, given = references(answer), (after_reasoning(completion) or "").strip()
+        if self.ignore_case:
+            return float(given.casefold() in map(str.casefold, accepted))
+        return float(given in accepted)
+
+
+class Regex(Section, frozen=True):
+    """1 if the pattern occurs and, where it has a group `answer`, its last match is the answer."""
+
+    pattern: str
+
+    def __post_init__(self) -> None:
+        try:
+            pattern = re.compile(self.pattern)
+        except re.error as error:
+            raise ValueError(f"the pattern is not a regular expression: {error}") from None
+        # Guessing what an unnamed group is for would silently score every reply 0, or every one 1.
+        if pattern.groups and not pattern.groupindex:
+            raise ValueError(
+                "write (?P<answer>...) for a group to compare with the answer, and else (?:...)"
+            )
+
+    def __call__(self, completion: str, answer: Any) -> float:
+        pattern = re.compile(self.pattern)
+        if "answer" not in pattern.groupindex:
+            return float(bool(pattern.search(completion)))
+        accepted = references(answer)
+        found = [match["answer"] for match in pattern.finditer(after_reasoning(completion) or "")]
+        return float(bool(found) and (found[-1] or "").strip() in accepted)
+
+
+class Length(Section, frozen=True):
+    """0 up to `start` tokens, falling in a straight line to -1 at `limit`."""
+
+    limit: Count
+    start: Natural = 0
+
+    def __post_init__(self) -> None:
+        if self.start >= self.limit:
+            raise ValueError(f"start must be below limit, which is {self.limit}")
+
+    def __call__(self, tokens: int) -> float:
+        return max(-1.0, min(0.0, (self.start - tokens) / (self.limit - self.start)))
