@@ -1,0 +1,96 @@
+"""Checkpoint folders. One is complete once its `state.json` exists, which is written last."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from schemas.errors import InputError
+from schemas.messages import FORMAT, check_format
+
+STATE_FILE = "state.json"
+HISTORY_FILE = "history.jsonl"
+
+
+class _Versioned(Struct):
+    format: int
+
+
+class Checkpoint(Struct, kw_only=True):
+    """All that a checkpoint holds besides its tensors. Step 0 has none: they are the model's."""
+
+    format: int = FORMAT
+    run_id: str
+    step: int = 0
+    trained: int = 0
+    """Groups trained so far."""
+    position: str
+    """The last log entry of the last batch."""
+    stamp: str = ""
+    settings: dict[str, Any]
+    """The config under which the log after `position` was trained."""
+    file_sizes: dict[str, int] = {}
+    """How far the run folder's records went."""
+
+
+class Checkpoints:
+    def __init__(self, run_folder: Path) -> None:
+        self.folder = run_folder / "checkpoints"
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}"
+
+    def _complete(self) -> list[Path]:
+        paths = [state.parent for state in self.folder.glob(f"step-*/{STATE_FILE}")]
+        return sorted(paths, key=lambda path: (len(path.name), path.name))
+
+    def latest(self) -> Checkpoint | None:
+        if not (paths := self._complete()):
+            return None
+        file = paths[-1] / STATE_FILE
+        try:
+            data = file.read_bytes()
+            check_format(msgspec.json.decode(data, type=_Versioned).format, str(paths[-1]))
+            return msgspec.json.decode(data, type=Checkpoint)
+        except msgspec.DecodeError as error:
+            raise InputError(
+                f"{file} is damaged: {error}. Remove its folder to resume from the one before."
+            ) from None
+
+    def is_complete(self, step: int) -> bool:
+        return (self.path(step) / STATE_FILE).exists()
+
+    def remove_incomplete(self) -> None:
+        for path in set(self.folder.glob("step-*")) - set(self._complete()):
+            shutil.rmtree(path)
+
+    def commit(self, checkpoint: Checkpoint, history: Path, keep: int) -> None:
+        """Complete the checkpoint whose tensors have been saved, or update one at the same step."""
+        path = self.path(checkpoint.step)
+        path.mkdir(parents=True, exist_ok=True)
+        # The history only grows, so an older state finds its own as the start of this one.
+        write_atomically(path / HISTORY_FILE, history.read_bytes())
+        write_atomically(path / STATE_FILE, msgspec.json.encode(checkpoint))
+        _sync(self.folder)
+        for old in self._complete()[:-keep]:
+            (old / STATE_FILE).unlink()
+            shutil.rmtree(old)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    partial = path.with_name(path.name + ".partial")
+    partial.write_bytes(data)
+    _sync(partial)
+    partial.replace(path)
+    _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,163 @@
+"""Hands weights from the learner to the syncer, through folders that `from_pretrained` could read.
+
+A snapshot is a folder named for its label. The learner keeps the file in it mapped, and rewrites
+it in place under another name. The syncer pins a snapshot with a shared lock, and the learner
+only ever rewrites one that it can lock for itself, so a pinned snapshot is always whole. Two are
+enough. In shared memory they cost no disk traffic; the disk transport keeps them in the run folder.
+"""
+
+import fcntl
+import hashlib
+import math
+import mmap
+import os
+import shutil
+import struct
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import orjson
+
+from schemas.errors import RollstreamError
+from schemas.messages import Label
+
+if TYPE_CHECKING:
+    import torch
+
+WEIGHTS_FILE = "model.safetensors"
+SHARED_MEMORY = Path("/dev/shm")
+
+Manifest = Sequence[tuple[str, "torch.dtype", Sequence[int]]]
+
+_DTYPE_CODES = {
+    "torch.float32": "F32",
+    "torch.bfloat16": "BF16",
+    "torch.float16": "F16",
+    "torch.int64": "I64",
+    "torch.int32": "I32",
+    "torch.bool": "BOOL",
+}
+
+
+def snapshot_folder(run_folder: Path, transport: str) -> Path:
+    if transport == "disk" or not SHARED_MEMORY.is_dir():
+        return run_folder / "weights"
+    return SHARED_MEMORY / f"rollstream-{hashlib.sha256(bytes(run_folder)).hexdigest()[:16]}"
+
+
+@contextmanager
+def pinned(folder: Path, label: Label) -> Iterator[Path | None]:
+    """The snapshot with this label, or None if the learner has already begun to replace it."""
+    snapshot = folder / str(label)
+    with _locked(snapshot, fcntl.LOCK_SH) as locked:
+        yield snapshot if locked and snapshot.is_dir() else None
+
+
+@contextmanager
+def _locked(snapshot: Path, mode: int) -> Iterator[bool]:
+    try:
+        lock = os.open(snapshot / "lock", os.O_RDWR)
+    except FileNotFoundError:
+        yield False
+        return
+    try:
+        try:
+            fcntl.flock(lock, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
+    finally:
+        os.close(lock)
+
+
+class SnapshotWriter:
+    def __init__(self, folder: Path, manifest: Manifest, model_config_json: str) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self.model_config_json = model_config_json
+        self._slots: dict[Path, dict[str, torch.Tensor]] = {}
+        """The mapped tensors of each snapshot, oldest first."""
+
+    @contextmanager
+    def writing(self, label: Label) -> Iterator[dict[str, "torch.Tensor"]]:
+        """Tensors to fill. They become the snapshot `label` when the block ends."""
+        self._remove_leftovers()
+        while True:
+            for path in list(self._slots):
+                with _locked(path, fcntl.LOCK_EX) as locked:
+                    if locked:
+                        tensors = self._slots.pop(path)
+                        hidden = path.rename(self.folder / "writing")
+                        yield tensors
+                        break
+            else:
+                self._add_slot()
+                continue
+            # Only after the lock is gone, or the syncer could find the name and fail to pin it.
+            self._slots[hidden.rename(self.folder / str(label))] = tensors
+            return
+
+    def _remove_leftovers(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for path in set(self.folder.iterdir()) - set(self._slots):
+            with _locked(path, fcntl.LOCK_EX) as locked:
+                if locked or not (path / "lock").exists():
+                    shutil.rmtree(path)
+
+    def _add_slot(self) -> None:
+        import torch
+
+        path = self.folder / f"new-{uuid.uuid4().hex}"
+        path.mkdir()
+        (path / "lock").touch()
+        (path / "config.json").write_text(self.model_config_json)
+        # safetensors allows no gaps, so the widest types go first to keep every tensor aligned.
+        spans, size = {}, 0
+        for name, dtype, shape in sorted(self.manifest, key=lambda each: -each[1].itemsize):
+            spans[name] = (size, size := size + math.prod(shape) * dtype.itemsize)
+        header = orjson.dumps(
+            {"__metadata__": {"format": "pt"}}
+            | {
+                name: {
+                    "dtype": _DTYPE_CODES[str(dtype)],
+                    "shape": list(shape),
+                    "data_offsets": spans[name],
+                }
+                for name, dtype, shape in self.manifest
+            }
+        )
+        header += b" " * (-(8 + len(header)) % 64)
+        memory = _map_new_file(path / WEIGHTS_FILE, struct.pack("<Q", len(header)) + header, size)
+        whole = torch.frombuffer(memory, dtype=torch.uint8)
+        if torch.cuda.is_initialized() and path.is_relative_to(SHARED_MEMORY):
+            # Page-locked memory takes copies from a GPU several times faster.
+            torch.cuda.check_error(
+                torch.cuda.cudart().cudaHostRegister(whole.data_ptr(), len(whole), 0)
+            )
+        data = whole[8 + len(header) :]
+        self._slots[path] = {
+            name: data[slice(*spans[name])].view(dtype).view(tuple(shape))
+            for name, dtype, shape in self.manifest
+        }
+
+
+def _map_new_file(path: Path, header: bytes, size: int) -> mmap.mmap:
+    # Real writes, since a sparse file would turn a lack of space into SIGBUS later.
+    zeros = memoryview(bytes(1 << 24))
+    try:
+        with path.open("w+b") as file:
+            file.write(header)
+            for start in range(0, size, len(zeros)):
+                file.write(zeros[: size - start])
+            file.flush()
+            return mmap.mmap(file.fileno(), 0)
+    except OSError as error:
+        shutil.rmtree(path.parent)
+        raise RollstreamError(
+            f"Cannot write a weight snapshot to {path.parent.parent}: {error.strerror}. It needs "
+            f"room for two, of {size / 2**30:.2f} GiB each. In a container, /dev/shm is shm_size."
+        ) from None

@@ -1,0 +1,83 @@
+"""Putting tasks into a run."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from pipeline.spool import CHUNK_ROWS, Spool
+from pipeline.store import Store
+from schemas.errors import InputError
+
+CLOSED = "This run is closed and takes no more prompts. Start a new one with `train --fresh`."
+
+
+class Enqueued(NamedTuple):
+    added: int
+    known: int
+    """Tasks that the run had already."""
+
+
+class Backlog:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    async def add(
+        self,
+        spool: Spool,
+        epochs: int,
+        seed: int | None,
+        *,
+        even_if_closed: bool = False,
+        progress: Callable[[int, int], object] = lambda done, total: None,
+    ) -> Enqueued:
+        """Add the tasks of epochs 0 to `epochs` - 1 that are missing. No seed: keep the order."""
+        store = self.store
+        if not even_if_closed and (await store.counters()).get("closed"):
+            raise InputError(CLOSED)
+        sources = spool.ids_by_source()
+        rows = sum(map(len, sources.values()))
+        done = added = 0
+        for chunk in spool.chunks():
+            await store.redis.hset(store.key("rows"), mapping={id: row for id, _, row in chunk})
+            progress(done := done + len(chunk), rows * (epochs + 1))
+        for epoch in range(epochs):
+            for source, ids in sources.items():
+                if seed is not None:
+                    random.Random(f"{seed} {epoch} {source}").shuffle(ids)
+                for start in range(0, len(ids), CHUNK_ROWS):
+                    part = ids[start : start + CHUNK_ROWS]
+                    new = await store.run(
+                        "enqueue", source, epoch, " ".join(part), int(even_if_closed)
+                    )
+                    if new < 0:
+                        raise InputError(CLOSED)
+                    added += new
+                    progress(done := done + len(part), rows * (epochs + 1))
+        return Enqueued(added, rows * epochs - added)
+
+    async def close(self) -> None:
+        await self.store.redis.hset(self.store.key("state"), "closed", 1)
+
+    async def close_when_empty(self, finite: bool) -> None:
+        await self.store.redis.hset(self.store.key("state"), "finite", int(finite))
+
+    async def set_weights(self, weights: Mapping[str, float]) -> None:
+        async with self.store.redis.pipeline() as transaction:
+            transaction.delete(self.store.key("mix"))
+            if weights:
+                transaction.hset(self.store.key("mix"), mapping=weights)
+            await transaction.execute()
+
+    async def sizes(self) -> dict[str, int]:
+        """Tasks that no worker has seen yet, by source."""
+        redis, key = self.store.redis, self.store.key
+        names = [name.decode() for name in await redis.hkeys(key("sources"))]
+        return {name: await redis.llen(key(f"backlog:{name}")) for name in names}
+
+    async def failures(self) -> dict[str, str]:
+        failed = await self.store.redis.hgetall(self.store.key("failed"))
+        return {task.decode(): reason.decode() for task, reason in failed.items()}
+
+    async def retry_failed(self, task_ids: Sequence[str] = ()) -> list[str]:
+        """Queue these failed tasks again, or all of them. Returns those that were queued."""
+        return [task.decode() for task in await self.store.run("retry_failed", *task_ids)]

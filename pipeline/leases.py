@@ -1,0 +1,67 @@
+"""A rollout worker's side of the queue: claim a task, hold it, commit its one log entry."""
+
+import uuid
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from pipeline.store import Store
+from schemas.messages import Failure, Group, Row, Server, Task, decode, encode
+
+# When a worker dies, nobody knows which of its tasks killed it. Each lost attempt therefore makes
+# a task take more of a worker's room for suspects, until it runs beside no other suspect. Only a
+# task that takes down two more workers from there is set aside.
+SUSPECT_ROOM = 16
+ROOM_NEEDED = (0, 1, 4, 16)
+MAX_LOST_ATTEMPTS = len(ROOM_NEEDED) + 2
+
+
+class Lease(NamedTuple):
+    id: bytes
+    task: Task
+    lost_attempts: int
+
+    @property
+    def room(self) -> int:
+        return (0, *ROOM_NEEDED)[min(self.lost_attempts, len(ROOM_NEEDED))]
+
+
+class Claim(NamedTuple):
+    leases: list[Lease]
+    servers: list[Server]
+    """As they were when these tasks were admitted."""
+    event: bytes
+
+
+class Leases:
+    def __init__(self, store: Store, seconds: float) -> None:
+        self.store = store
+        self.milliseconds = int(seconds * 1000)
+        self.worker = uuid.uuid4().hex
+
+    async def claim(self, most: int, held: Iterable[Lease] = ()) -> Claim:
+        room = SUSPECT_ROOM - sum(lease.room for lease in held)
+        event, servers, claimed = await self.store.run(
+            "claim", self.worker, most, self.milliseconds, room, *ROOM_NEEDED
+        )
+        leases = [
+            Lease(id, Task(task.decode(), decode(row, Row)), lost)
+            for id, task, row, lost in claimed
+        ]
+        return Claim(leases, [decode(server, Server) for server in servers], event)
+
+    async def renew(self, ids: Collection[bytes]) -> list[bytes]:
+        """Returns the ids that have passed to another worker, or been committed."""
+        return list(await self.store.run("renew", self.worker, "renew", *ids))
+
+    async def release(self, ids: Collection[bytes]) -> None:
+        await self.store.run("renew", self.worker, "release", *ids)
+
+    async def commit(self, lease: Lease, entry: Group | Failure) -> bool:
+        """False if another attempt at this lease was logged first."""
+        if isinstance(entry, Failure):
+            outcome, reason = "failed", entry.reason
+        else:
+            outcome, reason = "filtered" if entry.filtered else "usable", ""
+        return bool(
+            await self.store.run("commit", lease.id, lease.task.id, encode(entry), outcome, reason)
+        )

@@ -1,0 +1,65 @@
+-- Lease tasks: first those whose worker fell silent, then new ones as far as admission allows.
+-- ARGV: worker, most tasks, lease in ms, room for suspects, then the room that a task needs after
+--       1, 2, ... lost attempts
+-- Returns the last event, the servers, and {lease id, task, row, lost attempts} for each task.
+local worker, wanted, lease, room = ARGV[1], tonumber(ARGV[2]), ARGV[3], tonumber(ARGV[4])
+local event = redis.call('XREVRANGE', prefix .. 'events', '+', '-', 'COUNT', 1)[1]
+local claimed = {}
+local result = {event and event[1] or '0', redis.call('HVALS', prefix .. 'servers'), claimed}
+
+-- A version is live once every ready server has it.
+local live
+for _, trained in ipairs(redis.call('HVALS', prefix .. 'ready')) do
+  live = math.min(live or math.huge, tonumber(trained))
+end
+if wanted == 0 or not live or redis.call('EXISTS', prefix .. 'alive:scorer') == 0 then
+  return result
+end
+
+local function take(entry, lost)
+  local task = entry[2][2]
+  local row = redis.call('HGET', prefix .. 'rows', string.match(task, '^(.*)%.'))
+  claimed[#claimed + 1] = {entry[1], task, row, lost}
+end
+
+open_prompts()
+for _, held in ipairs(redis.call('XPENDING', prompts, 'workers', 'IDLE', lease, '-', '+', 1000)) do
+  local lost = held[4]
+  local needed = lost > 0 and tonumber(ARGV[math.min(4 + lost, #ARGV)]) or 0
+  if #claimed < wanted and needed <= room then
+    room = room - needed
+    take(redis.call('XCLAIM', prompts, 'workers', worker, lease, held[1])[1], lost)
+  end
+end
+
+-- Smooth weighted round-robin: each source earns its share of a task, and the richest pays one.
+local function offer_from_backlog()
+  local sources, total, richest = open_sources(), 0, nil
+  for _, source in ipairs(sources) do total = total + source.weight end
+  for _, source in ipairs(sources) do
+    source.credit = source.credit + source.weight / total
+    if not richest or source.credit > richest.credit then richest = source end
+  end
+  if not richest then return false end
+  richest.credit = richest.credit - 1
+  for _, source in ipairs(sources) do
+    redis.call('HSET', prefix .. 'sources', source.name, tostring(source.credit))
+  end
+  local backlog = prefix .. 'backlog:' .. richest.name
+  offer(redis.call('LPOP', backlog))
+  if redis.call('LLEN', backlog) == 0 then redis.call('HDEL', prefix .. 'sources', richest.name) end
+  return true
+end
+
+local free = count('window') - (count('admitted') - count('dropped') - live)
+local admitted = math.min(wanted - #claimed, free)
+local offered = redis.call('XLEN', prompts) - redis.call('XPENDING', prompts, 'workers')[1]
+while offered < admitted and offer_from_backlog() do offered = offered + 1 end
+admitted = math.min(admitted, offered)
+if admitted > 0 then
+  local read = redis.call(
+    'XREADGROUP', 'GROUP', 'workers', worker, 'COUNT', admitted, 'STREAMS', prompts, '>')
+  for _, entry in ipairs(read[1][2]) do take(entry, 0) end
+  redis.call('HINCRBY', state, 'admitted', admitted)
+end
+return result

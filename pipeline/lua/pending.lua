@@ -1,0 +1,24 @@
+-- Everything that an audit needs, at one instant. ARGV: the checkpoint's stamp and position
+-- Returns whether Redis has the stamp, epochs by row, the queued or leased tasks, and
+-- {task, outcome} for each log entry past the position that was not requeued.
+local waiting, logged = {}, {}
+for _, source in ipairs(redis.call('HKEYS', prefix .. 'sources')) do
+  for _, task in ipairs(redis.call('LRANGE', prefix .. 'backlog:' .. source, 0, -1)) do
+    waiting[#waiting + 1] = task
+  end
+end
+for _, entry in ipairs(redis.call('XRANGE', prompts, '-', '+')) do
+  waiting[#waiting + 1] = entry[2][2]
+end
+local position = ARGV[2]
+repeat
+  local entries = redis.call('XRANGE', trajectories, '(' .. position, '+', 'COUNT', 16)
+  for _, entry in ipairs(entries) do
+    position = entry[1]
+    if entry[2][2] ~= '' and redis.call('SISMEMBER', prefix .. 'requeued', position) == 0 then
+      logged[#logged + 1] = {entry[2][2], entry[2][4]}
+    end
+  end
+until #entries == 0
+local stamped = redis.call('SISMEMBER', prefix .. 'stamps', ARGV[1])
+return {stamped, redis.call('HGETALL', prefix .. 'epochs'), waiting, logged}

@@ -1,0 +1,32 @@
+"""Which processes are alive, and which weights each inference server has."""
+
+from pipeline.store import Store
+from schemas.messages import Process, Server, decode, encode
+
+
+class Registry:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    async def beat(self, process: Process, lifetime: float) -> None:
+        """List the process for `lifetime` seconds. 0 takes it off the list."""
+        identity = f"{process.host}:{process.pid}:{process.role}"
+        await self.store.run(
+            "heartbeat", identity, process.role, encode(process), int(lifetime * 1000)
+        )
+
+    async def processes(self) -> list[Process]:
+        return [decode(record, Process) for record in await self.store.run("heartbeat")]
+
+    async def servers(self) -> list[Server]:
+        records = await self.store.redis.hvals(self.store.key("servers"))
+        return [decode(record, Server) for record in records]
+
+    async def set_server(self, server: Server) -> bool:
+        """False, and no change, if it is ready with weights from before the newest learner's."""
+        weights = server.weights if server.state == "ready" else None
+        ready = (*weights.label, weights.trained) if weights else ()
+        return bool(await self.store.run("set_server", server.url, encode(server), *ready))
+
+    async def forget_server(self, url: str) -> None:
+        await self.store.run("set_server", url, b"")

@@ -1,0 +1,144 @@
+"""The arq queue between rollout workers and scorers: one job for each group."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import arq.worker
+from arq import ArqRedis
+from arq.constants import in_progress_key_prefix, job_key_prefix
+from arq.jobs import serialize_job
+from msgspec import Struct
+from redis import exceptions
+
+from pipeline.store import RETRY_PAUSE, Store
+from schemas.errors import TaskError
+from schemas.messages import Reply, Row, Score, decode, encode
+
+JOB_SECONDS = 24 * 3600
+RESULT_SECONDS = 60
+
+Scoring = Callable[[Row, list[Reply]], Awaitable[list[Score]]]
+log = logging.getLogger(__name__)
+
+
+class Request(Struct):
+    caller: str
+    row: Row
+    replies: list[Reply]
+
+
+class Result(Struct):
+    job: str
+    scores: list[Score] = []
+    error: str = ""
+
+
+class ScoringClient:
+    """Results come back on a list of the caller's own, since arq's way is to poll for each job."""
+
+    def __init__(self, store: Store, lease: float) -> None:
+        self.store = store
+        self.lease = lease
+        self.caller = uuid.uuid4().hex
+        self._waiting: dict[str, asyncio.Future[Result]] = {}
+
+    async def score(self, row: Row, replies: list[Reply]) -> list[Score]:
+        """Waits for as long as there is no scorer. `collect` must be running."""
+        job_id = uuid.uuid4().hex
+        request = encode(Request(self.caller, row, replies))
+        job = serialize_job("score", (request,), {}, None, 0, serializer=encode)
+        future = self._waiting[job_id] = asyncio.get_running_loop().create_future()
+        try:
+            # Submitting again does nothing, unless Redis has lost the job or its result.
+            while not future.done():
+                key = job_key_prefix + job_id
+                await self.store.run("submit", key, job_id, job, JOB_SECONDS * 1000)
+                await asyncio.wait([future], timeout=self.lease)
+        finally:
+            del self._waiting[job_id]
+        if (result := future.result()).error:
+            raise TaskError(result.error)
+        return result.scores
+
+    async def collect(self) -> None:
+        while True:
+            if popped := await self.store.redis.blpop(self.store.key(f"scores:{self.caller}"), 1):
+                result: Result = decode(popped[1], Result)
+                future = self._waiting.get(result.job)
+                if future and not future.done():
+                    future.set_result(result)
+
+
+class _Worker(arq.worker.Worker):
+    async def start_jobs(self, job_ids: list[bytes]) -> None:
+        # A job stays on the queue while it runs, and arq would ask Redis about it at every poll.
+        await super().start_jobs([id for id in job_ids if id.decode() not in self.tasks])
+
+
+async def _skip_server_info(*_: Any) -> None:
+    """arq logs the reply to INFO as it starts, and fakeredis has no INFO."""
+
+
+class ScoringServer:
+    def __init__(self, store: Store, scoring: Scoring, capacity: int, lease: float) -> None:
+        self.store = store
+        self.scoring = scoring
+        self.capacity = capacity
+        self.lease = lease
+        self._worker = self._new_worker()
+
+    def _new_worker(self) -> _Worker:
+        arq.worker.log_redis_info = _skip_server_info  # type: ignore[attr-defined,assignment]
+        worker = _Worker(
+            [arq.worker.func(self._score, name="score")],
+            queue_name=self.store.key("scoring"),
+            redis_pool=ArqRedis(self.store.redis.connection_pool),
+            job_serializer=encode,
+            job_deserializer=lambda data: decode(data, dict),
+            max_jobs=self.capacity,
+            job_timeout=JOB_SECONDS,
+            max_tries=2**31,
+            keep_result=0,
+            poll_delay=0.02,
+            handle_signals=False,
+            log_results=False,
+        )
+        # arq would lock a job for its whole timeout. A short lock that we renew lets another
+        # scorer take a dead one's jobs after one lease.
+        worker.in_progress_timeout_s = self.lease
+        return worker
+
+    async def serve(self) -> None:
+        while True:
+            try:
+                await self._worker.main()
+            except exceptions.WatchError:
+                # What redis-py raises, instead of reconnecting, inside one of arq's transactions.
+                log.info("Lost the connection to Redis; reconnecting.")
+                await asyncio.sleep(RETRY_PAUSE)
+                self._worker = self._new_worker()
+
+    async def keep_locks(self) -> None:
+        while True:
+            for job_id in list(self._worker.job_tasks):
+                key = in_progress_key_prefix + job_id
+                await self.store.redis.pexpire(key, int(self.lease * 1000))
+            await asyncio.sleep(self.lease / 4)
+
+    async def drain(self, timeout: float) -> None:
+        self._worker.allow_pick_jobs = False
+        if running := list(self._worker.tasks.values()):
+            await asyncio.wait(running, timeout=timeout)
+
+    async def _score(self, context: dict[str, Any], data: bytes) -> None:
+        request: Request = decode(data, Request)
+        try:
+            result = Result(context["job_id"], await self.scoring(request.row, request.replies))
+        except TaskError as error:
+            result = Result(context["job_id"], error=str(error))
+        key = self.store.key(f"scores:{request.caller}")
+        async with self.store.redis.pipeline(transaction=False) as pipe:
+            await pipe.rpush(key, encode(result)).expire(key, RESULT_SECONDS).execute()

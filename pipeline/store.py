@@ -1,0 +1,116 @@
+"""One run's keys in Redis, and the connection and scripts that reach them."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from redis import exceptions
+from redis.asyncio import ConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import ConstantBackoff
+
+from schemas.errors import InputError, RollstreamError
+from schemas.loading import without_password
+from schemas.messages import FORMAT, check_format
+
+LUA = Path(__file__).with_name("lua")
+RETRY_PAUSE = 0.25
+
+
+class Store:
+    def __init__(self, redis: Redis, name: str) -> None:
+        # redis-py annotates each command as "a value or an awaitable", which suits no caller.
+        self.redis: Any = redis
+        self.prefix = f"rollstream:{{{name}}}:"
+        prelude = (LUA / "prelude.lua").read_text()
+        self._scripts = {
+            file.stem: redis.register_script(prelude + file.read_text())
+            for file in LUA.glob("*.lua")
+        }
+
+    def key(self, name: str) -> str:
+        return self.prefix + name
+
+    async def run(self, script: str, *args: Any) -> Any:
+        return await self._scripts[script](keys=[self.key("state")], args=args)
+
+    async def counters(self) -> dict[str, int]:
+        fields = await self.redis.hgetall(self.key("state"))
+        return {key.decode(): int(value) for key, value in fields.items() if key != b"owner"}
+
+    async def next_event(self, after: bytes, timeout: float) -> bytes:
+        """Wait until something changes that workers or the syncer act on. Returns its id."""
+        read = await self.redis.xread({self.key("events"): after}, block=int(timeout * 1000))
+        return read[0][1][-1][0] if read else after
+
+    async def rename(self, name: str) -> int:
+        """Move the whole run to another name. Returns how many keys it has."""
+        keys = {key async for key in self.redis.scan_iter(self.prefix + "*", count=1000)}
+        target = Store(self.redis, name).prefix.encode()
+        async with self.redis.pipeline() as transaction:
+            for key in keys:
+                transaction.rename(key, target + key.removeprefix(self.prefix.encode()))
+            # A heartbeat's key may have expired since the scan.
+            await transaction.execute(raise_on_error=False)
+        return len(keys)
+
+    async def refuse_eviction(self) -> None:
+        try:
+            memory = await self.redis.info("memory")
+        except exceptions.ResponseError:
+            return  # fakeredis has no INFO, and evicts nothing
+        policy = memory.get("maxmemory_policy", "")
+        if memory.get("maxmemory") and policy.startswith("allkeys"):
+            raise InputError(
+                f"Redis's maxmemory-policy is {policy}, which would delete parts of the queue "
+                "without notice. Set it to noeviction."
+            )
+
+
+@asynccontextmanager
+async def connect(url: str, name: str, patience: float = 5) -> AsyncIterator[Store]:
+    """Fails at once if Redis is not there; after that, reconnects for `patience` seconds."""
+    await reach(url)
+    pool = ConnectionPool.from_url(
+        url,
+        retry=Retry(ConstantBackoff(RETRY_PAUSE), int(patience / RETRY_PAUSE)),
+        retry_on_error=[exceptions.ConnectionError, exceptions.TimeoutError, OSError],
+        socket_connect_timeout=5,
+        socket_timeout=max(patience, 30),
+    )
+    try:
+        store = Store(Redis(connection_pool=pool), name)
+        stored = await store.redis.hget(store.key("state"), "format")
+        if stored is None:
+            await store.redis.hsetnx(store.key("state"), "format", FORMAT)
+        check_format(int(stored or FORMAT), "This run's queue")
+        yield store
+    finally:
+        await pool.disconnect()
+
+
+async def reach(url: str) -> None:
+    try:
+        async with Redis.from_url(url, socket_connect_timeout=3, socket_timeout=5) as redis:
+            while True:
+                try:
+                    await redis.ping()
+                    return
+                except exceptions.BusyLoadingError:
+                    await asyncio.sleep(RETRY_PAUSE)
+    except (exceptions.RedisError, OSError, ValueError) as error:
+        raise InputError(f"Cannot reach Redis at {without_password(url)}: {error}") from None
+
+
+def explain(error: exceptions.RedisError) -> RollstreamError | None:
+    """The errors of Redis that a person has to mend, in those terms."""
+    if isinstance(error, exceptions.OutOfMemoryError) or "OOM command" in str(error):
+        return RollstreamError(
+            "Redis is at its memory limit. Raise its maxmemory, or lower learner.max_log_mib, "
+            "and start the run again. The last checkpoint is whole."
+        )
+    if "MISCONF" in str(error):
+        return RollstreamError(f"Redis cannot write to its disk, which may be full: {error}")
+    return None
