@@ -1,0 +1,155 @@
+"""Batches with every irregularity, and their gradient by plain transformers."""
+
+import statistics
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
+
+from learner.batch import prepare
+from schemas.config import Config, ModelConfig
+from schemas.learner import LearnerConfig
+from schemas.messages import NOT_SAMPLED, Group, Row, Segment, Trajectory
+from schemas.rollout import RolloutConfig
+
+VERSION, MAX_STALENESS, TEMPERATURE = 5, 2, 0.7
+
+
+def config_for(path, dtype="float32", **learner):
+    return Config(
+        model=ModelConfig(path=str(path), dtype=dtype),
+        rollout=RolloutConfig(temperature=TEMPERATURE),
+        learner=LearnerConfig(**{"max_staleness": MAX_STALENESS, "lr": 1e-3} | learner),
+    )
+
+
+def segment(prefix, reply, versions=VERSION, logprobs=-2.5):
+    return Segment(
+        token_ids=np.array([*prefix, *reply], "<i4").tobytes(),
+        start=len(prefix),
+        logprobs=np.broadcast_to(logprobs, len(reply)).astype("<f4").tobytes(),
+        versions=np.broadcast_to(versions, len(reply)).astype("<i4").tobytes(),
+    )
+
+
+def group(episodes, rewards):
+    """Each episode is a list of segments."""
+    pairs = zip(episodes, rewards, strict=True)
+    return Group("task", Row("prompt"), [Trajectory(e, "", 0, reward=r) for e, r in pairs])
+
+
+def random_groups(seed=0, count=3):
+    """Shared and rewritten prefixes, one-token replies, and unsampled and stale tokens."""
+    random = np.random.default_rng(seed)
+
+    def tokens(most):
+        return random.integers(12, size=random.integers(1, most + 1))
+
+    def after(prefix):
+        reply = tokens(9)
+        versions = random.choice([NOT_SAMPLED, 2, 3, 4, 5, 5], size=len(reply))
+        logprobs = np.where(versions == NOT_SAMPLED, 0, -random.uniform(0.3, 4, len(reply)))
+        return segment(prefix, reply, versions, logprobs)
+
+    groups = []
+    for _ in range(count):
+        prompt = tokens(8)
+        episodes = [[after(prompt)], [after(prompt), after(tokens(8))], [after(prompt)]]
+        episodes.append([segment(prompt, tokens(1))])
+        groups.append(group(episodes, random.random(4).tolist()))
+    return groups
+
+
+def plain_model(path):
+    return AutoModelForCausalLM.from_pretrained(
+        path, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def plain_backward(model, groups, loss="dppo"):
+    """Fills the model's gradients token by token, and returns the step's metrics."""
+    terms, gaps, entropies, clips = [], [], [], []
+    for each in groups:
+        rewards = [trajectory.reward for trajectory in each.trajectories]
+        mean, deviation = statistics.mean(rewards), statistics.stdev(rewards)
+        for trajectory in each.trajectories:
+            advantage = (trajectory.reward - mean) / (deviation + 1e-6)
+            for part in trajectory.segments:
+                ids = np.frombuffer(part.token_ids, "<i4").tolist()
+                logits = model(torch.tensor([ids]), use_cache=False).logits[0]
+                table = (logits.double() / TEMPERATURE).log_softmax(-1)
+                sampled = np.frombuffer(part.logprobs, "<f4").tolist()
+                for i, version in enumerate(np.frombuffer(part.versions, "<i4")):
+                    if version == NOT_SAMPLED or VERSION - version > MAX_STALENESS:
+                        continue
+                    row = table[part.start + i - 1]
+                    logp = row[ids[part.start + i]]
+                    ratio = (logp - sampled[i]).exp()
+                    if loss == "dppo":
+                        clips.append((logp.exp().item() - np.exp(sampled[i])) * np.sign(advantage))
+                        terms.append(-ratio * advantage * float(clips[-1] <= 0.2))
+                    else:
+                        clips.append((ratio.item() - 1) * np.sign(advantage))
+                        terms.append(-min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage))
+                    gaps.append(abs(logp.item() - sampled[i]))
+                    entropies.append(-(row.exp() * row).sum().item())
+    total = torch.stack(terms).mean()
+    total.backward()
+    return {
+        "loss": total.item(),
+        "grad_norm": flat(gradients(model)).norm().item(),
+        "logprob_gap": np.mean(gaps),
+        "entropy": np.mean(entropies),
+        "clipped_share": np.mean(np.array(clips) > 0.2),
+    }
+
+
+def plain_gradient(path, groups, loss="dppo"):
+    model = plain_model(path)
+    plain_backward(model, groups, loss)
+    return gradients(model)
+
+
+def whole(tensor):
+    tensor = tensor.detach()
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu().clone()
+
+
+def gradients(model):
+    return {name: whole(parameter.grad) for name, parameter in model.named_parameters()}
+
+
+def parameters(model):
+    return {name: whole(parameter) for name, parameter in model.named_parameters()}
+
+
+def flat(tensors):
+    return torch.cat([tensors[name].flatten().double() for name in sorted(tensors)])
+
+
+def distance(ours, expected):
+    """The worst tensor's error, as a share of its size."""
+    assert ours.keys() == expected.keys()
+    floor = flat(expected).norm() * 1e-2
+    return max((ours[n] - t).norm() / max(t.norm(), floor) for n, t in expected.items()).item()
+
+
+def share_of(trainer, groups, pack_tokens=8192):
+    settings = LearnerConfig(max_staleness=MAX_STALENESS, pack_tokens=pack_tokens)
+    batch = prepare(groups, VERSION, settings, trainer.world.size, trainer.packs)
+    return batch.shares[trainer.world.rank]
+
+
+def gradient_of(trainer, groups, pack_tokens=8192):
+    trainer.forward_backward(share_of(trainer, groups, pack_tokens))
+    result = gradients(trainer.policy.model)
+    trainer.policy.zero_grad()
+    return result
+
+
+def snapshot_of(trainer):
+    target = {name: torch.empty(shape, dtype=dtype) for name, dtype, shape in trainer.manifest}
+    trainer.snapshot_target = target if trainer.world.rank == 0 else None
+    trainer.snapshot()
+    return target

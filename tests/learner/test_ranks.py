@@ -1,0 +1,106 @@
+"""Two real processes over gloo, launched once."""
+
+import errno
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from learner.trainer import Trainer
+from tests.learner.models import write_model
+from tests.learner.reference import (
+    config_for,
+    distance,
+    flat,
+    parameters,
+    plain_gradient,
+    plain_model,
+    random_groups,
+    share_of,
+)
+from tests.learner.two_ranks import CASES, ONE_SAMPLE
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    for kind, _ in CASES.values():
+        write_model(folder / kind, kind)
+    # A folder where rank 1's file belongs, so that only its write fails.
+    (folder / "blocked/__1_0.distcp").mkdir(parents=True)
+    trainer = Trainer(config_for(folder / "llama"))
+    trainer.step(share_of(trainer, random_groups(0)))
+    trainer.save(folder / "from-one")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def seen(folder, pytestconfig):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.learner.two_ranks", folder, rank],
+            env=os.environ | group | {"RANK": rank, "CUDA_VISIBLE_DEVICES": ""},
+            cwd=pytestconfig.rootpath,
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(timeout=180) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    return [torch.load(folder / f"rank{rank}.pt") for rank in "01"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_give_the_plain_gradient(folder, seen, case):
+    expected = plain_gradient(folder / CASES[case][0], random_groups())
+    for gradient in seen[0][case]["gradients"]:
+        assert distance(gradient, expected) < (0.1 if case == "bfloat16" else 1e-4)
+
+
+@pytest.mark.parametrize("case", ["tied", "experts", "unpacked"])
+def test_one_sample_on_two_ranks_gives_the_plain_gradient(folder, seen, case):
+    expected = plain_gradient(folder / CASES[case][0], ONE_SAMPLE)
+    assert distance(seen[0][case]["one sample"], expected) < 1e-4
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_snapshot_of_shards_holds_what_the_model_file_holds(folder, seen, case):
+    stored = load_file(folder / CASES[case][0] / "model.safetensors")
+    dtype = torch.bfloat16 if case == "bfloat16" else torch.float32
+    expected = {name: tensor.to(dtype) for name, tensor in stored.items()}
+    torch.testing.assert_close(seen[0][case]["snapshot"], expected, rtol=0, atol=0)
+
+
+def test_ranks_report_skip_and_refuse_alike(seen):
+    for key in ("metrics", "skipped", "refusal"):
+        assert seen[0][key] == seen[1][key]
+    assert seen[0]["skipped"] == "the gradient is not finite"
+    assert seen[0]["refusal"].startswith("model.path: cannot load")
+
+
+def test_resumed_ranks_export_the_uninterrupted_weights_bit_for_bit(folder, seen):
+    exported = parameters(plain_model(folder / "export"))
+    assert flat(exported).equal(flat(seen[0]["uninterrupted"]))
+
+
+@pytest.mark.parametrize(("checkpoint", "seeds"), [("from-one", [1, 2]), ("from-two", [2])])
+def test_checkpoints_move_between_rank_counts(folder, seen, checkpoint, seeds):
+    trainer = Trainer(config_for(folder / "llama"))
+    trainer.load(folder / checkpoint)
+    for seed in seeds:
+        trainer.step(share_of(trainer, random_groups(seed)))
+    assert distance(parameters(trainer.policy.model), seen[0]["uninterrupted"]) < 1e-5
+
+
+def test_failed_write_of_another_rank_is_an_os_error_on_rank_zero(seen):
+    assert seen[0]["failed save"] == errno.EISDIR

@@ -1,0 +1,86 @@
+"""Run on each of two ranks by test_ranks.py. Each stores what it saw in the given folder."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from learner.batch import prepare
+from learner.ranks import Ranks
+from learner.trainer import Trainer
+from schemas.errors import InputError
+from tests.learner.reference import (
+    VERSION,
+    config_for,
+    gradient_of,
+    group,
+    parameters,
+    random_groups,
+    segment,
+    share_of,
+    snapshot_of,
+)
+
+ONE_SAMPLE = [group([[segment([2, 3], [4, 5])], [segment([2, 3], [6], versions=0)]], [1, 0])]
+CASES = {
+    "tied": ("llama", {}),
+    "recomputed": ("qwen2", {"activation_checkpointing": True}),
+    "experts": ("glm4_moe", {}),
+    "unpacked": ("gemma2", {}),
+    "bfloat16": ("phi", {"dtype": "bfloat16"}),
+}
+
+
+def side_by_side(folder):
+    seen = {}
+    for name, (kind, options) in CASES.items():
+        trainer = Trainer(config_for(folder / kind, **options))
+        seen[name] = {
+            "gradients": [gradient_of(trainer, random_groups(), budget) for budget in (20, 8192)],
+            "one sample": gradient_of(trainer, ONE_SAMPLE),
+            "snapshot": snapshot_of(trainer),
+        }
+
+    trainer = Trainer(config_for(folder / "llama", offload_optimizer=True))
+    trainer.load(folder / "from-one")
+    seen["metrics"] = trainer.step(share_of(trainer, random_groups(1)))
+    trainer.save(folder / "from-two")
+    overflowing = group([[segment([2], [3], logprobs=-500)], [segment([5], [4])]], [0, 1])
+    seen["skipped"] = trainer.step(share_of(trainer, [overflowing]))["skipped"]
+    trainer.step(share_of(trainer, random_groups(2)))
+    seen["uninterrupted"] = parameters(trainer.policy.model)
+    try:
+        Trainer(config_for(folder))
+    except InputError as error:
+        seen["refusal"] = str(error)
+    return seen
+
+
+def led_by_rank_zero(folder):
+    config = config_for(folder / "llama")
+    ranks = Ranks(config)
+    if ranks.rank > 0:
+        return ranks.follow()
+    ranks.tick()
+    ranks.call("load", folder / "from-two")
+    ranks.call("configure", config)
+    batch = prepare(random_groups(2), VERSION, config.learner, ranks.size, ranks.trainer.packs)
+    ranks.call("step", shares=batch.shares)
+    failure = None
+    try:
+        ranks.call("save", folder / "blocked")
+    except OSError as error:
+        failure = error.errno
+    ranks.call("release")
+    ranks.call("export", folder / "export")
+    ranks.stop()
+    return failure
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    with ThreadPoolExecutor(1) as thread:
+        seen = thread.submit(side_by_side, folder).result()
+        seen["failed save"] = thread.submit(led_by_rank_zero, folder).result()
+    torch.save(seen, folder / f"rank{sys.argv[2]}.pt")
