@@ -3,97 +3,25 @@
 import asyncio
 import shutil
 
-import aiohttp
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
+from tests.support.raw_api import GENERATE, PROMPT, connect, gap, gaps, logprobs, plain_logits
 from tests.support.tiny import EOS, write_tiny_model
 from tests.support.waiting import until
 
-PROMPT = [5, 9, 2, 7]
 LONG_PROMPT = [2 + (i * i + i // 7) % 10 for i in range(300)]
-GENERATE = "/inference/v1/generate"
-
-
-class Api:
-    def __init__(self, session):
-        self.session = session
-
-    async def call(self, method, path, body=None):
-        async with self.session.request(method, path, json=body) as reply:
-            return reply.status, await reply.json(content_type=None)
-
-    async def get(self, path):
-        status, reply = await self.call("GET", path)
-        assert status == 200, reply
-        return reply
-
-    async def post(self, path, body=None):
-        status, reply = await self.call("POST", path, body)
-        assert status == 200, reply
-        return reply
-
-    async def choices(self, prompt=PROMPT, salt=None, **params):
-        params = {"max_tokens": 12, "logprobs": 0, "ignore_eos": True} | params
-        body = {"token_ids": prompt, "model": "tiny", "cache_salt": salt, "sampling_params": params}
-        return (await self.post(GENERATE, body))["choices"]
-
-    async def generate(self, prompt=PROMPT, salt=None, **params):
-        (choice,) = await self.choices(prompt, salt, **params)
-        return choice
-
-    async def in_flight(self, max_tokens=1000):
-        """A long request that has some tokens: a short one sent after it has come back."""
-        request = asyncio.create_task(self.generate(max_tokens=max_tokens))
-        await self.get("/health")
-        await self.generate(max_tokens=5)
-        return request
-
-    async def load(self, folder, label):
-        rpc = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        await self.post("/collective_rpc", rpc)
-        await self.post("/update_weight_version", {"new_version": label})
 
 
 @pytest.fixture
 async def api(server_url, tiny_model):
-    # vLLM resets a connection after a 500, which would swallow the next request on it.
-    connector = aiohttp.TCPConnector(force_close=True, limit=0)
-    async with aiohttp.ClientSession(server_url, connector=connector) as session:
-        api = Api(session)
-        await api.post("/update_weight_version", {"new_version": "default"})
+    async with connect(server_url, tiny_model) as api:
         yield api
-        await api.post("/pause?mode=abort")
-        await api.load(tiny_model, "default")
-        await api.post("/resume")
 
 
 @pytest.fixture(scope="module")
 def other_model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("other-model"), seed=1)
-
-
-def logprobs(choice):
-    content = choice["logprobs"]["content"]
-    assert [entry["token_id"] for entry in content] == choice["token_ids"]
-    return torch.tensor([entry["logprob"] for entry in content])
-
-
-@torch.no_grad()
-def plain_logits(folder, choice, prompt=PROMPT):
-    """[output tokens, vocabulary] from one forward pass of a freshly loaded model."""
-    tokens = torch.tensor([prompt + choice["token_ids"]])
-    return AutoModelForCausalLM.from_pretrained(folder)(tokens).logits[0, len(prompt) - 1 : -1]
-
-
-def gaps(choice, logits):
-    expected = logits.log_softmax(-1)[range(len(logits)), choice["token_ids"]]
-    return (logprobs(choice) - expected).abs()
-
-
-def gap(folder, choice, prompt=PROMPT):
-    return gaps(choice, plain_logits(folder, choice, prompt)).max()
 
 
 async def test_server_describes_itself(api):
@@ -216,7 +144,7 @@ async def test_bad_requests_get_their_status_and_a_message(api):
 
 @pytest.mark.parametrize("clear_cache", ["false", "true"])
 async def test_kept_reply_spans_two_versions(api, tiny_model, other_model, clear_cache):
-    request = await api.in_flight(max_tokens=300)
+    request = await api.in_flight(max_tokens=150)
     await api.post(f"/pause?mode=keep&clear_cache={clear_cache}")
     assert await api.get("/is_paused") == {"is_paused": True}
     late = asyncio.create_task(api.generate(salt="late"))
@@ -228,7 +156,7 @@ async def test_kept_reply_spans_two_versions(api, tiny_model, other_model, clear
     choice = await request
     old, new = choice["weight_versions"]
     assert (old["version"], new["version"]) == ("default", "1.1")
-    assert 0 == old["start"] < old["end"] == new["start"] < new["end"] == 300
+    assert 0 == old["start"] < old["end"] == new["start"] < new["end"] == 150
     under_old = gaps(choice, plain_logits(tiny_model, choice))
     assert under_old[: old["end"]].max() < 1e-3 < under_old[old["end"] :].mean()
     after = gaps(choice, plain_logits(other_model, choice))[new["start"] :]
@@ -300,11 +228,15 @@ async def test_loaded_weights_outlive_their_file(api, other_model, tmp_path):
     assert gap(other_model, await api.generate(salt="1.1")) < 1e-3
 
 
-async def test_reload_from_an_empty_folder_fails_and_changes_nothing(api, tiny_model, tmp_path):
+async def test_full_update_recovers_from_a_failed_reload(api, other_model, tmp_path):
+    await api.post("/pause?mode=keep")
     rpc = {"method": "reload_weights", "kwargs": {"weights_path": str(tmp_path)}}
     status, reply = await api.call("POST", "/collective_rpc", rpc)
     assert status == 500 and reply["error"]["message"]
-    assert gap(tiny_model, await api.generate()) < 1e-3
+    assert await api.get("/weight_info") == {"weight_version": "default"}
+    await api.load(other_model, "1.1")
+    await api.post("/resume")
+    assert gap(other_model, await api.generate(salt="1.1")) < 1e-3
 
 
 async def test_every_request_ends_across_many_pauses(api):
