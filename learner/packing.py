@@ -75,29 +75,29 @@ def pack(pieces: Sequence[Piece], weight: float) -> MicroBatch:
         suffix_starts.append(total)
         total += len(piece.suffix)
 
-    starts = np.array([prefix_starts, suffix_starts]).T
-    sizes = np.array([(len(piece.prefix), len(piece.suffix)) for piece in pieces])
+    starts = np.array([prefix_starts, suffix_starts], dtype=np.int32).T
+    sizes = np.array([(len(piece.prefix), len(piece.suffix)) for piece in pieces], np.int32)
     order = sizes.sum(axis=1).argsort(kind="stable")
     lengths = sizes[order].sum(axis=1)
     gather = _ranges(starts[order].ravel(), sizes[order].ravel())
-    select = np.empty(total, dtype=np.int64)
-    select[gather] = np.arange(len(gather))
+    select = np.empty(total, dtype=np.int32)
+    select[gather] = np.arange(len(gather), dtype=np.int32)
 
     counts = [len(piece.offsets) for piece in pieces]
-    offsets = np.concatenate([piece.offsets for piece in pieces])
+    offsets = np.concatenate([piece.offsets for piece in pieces], dtype=np.int32)
     predictors = np.where(
         offsets == 0,
         np.repeat(starts[:, 0] + sizes[:, 0] - 1, counts),
         np.repeat(starts[:, 1] - 1, counts) + offsets,
     )
     return MicroBatch(
-        token_ids=np.concatenate(stored, dtype=np.int64),
+        token_ids=np.concatenate(stored),
         position_ids=_ranges(np.zeros_like(lengths), lengths)[select],
         lengths=lengths.tolist(),
         gather=gather,
         select=select,
         predictors=predictors,
-        targets=np.concatenate([piece.targets for piece in pieces], dtype=np.int64),
+        targets=np.concatenate([piece.targets for piece in pieces]),
         logprobs=np.concatenate([piece.logprobs for piece in pieces]),
         advantages=np.array([piece.advantage for piece in pieces], np.float32).repeat(counts),
         weights=np.full(len(offsets), weight, dtype=np.float32),
@@ -119,7 +119,8 @@ def _starts(sizes: list[tuple[int, int, bool]], budget: int) -> list[int]:
 
 def _ranges(starts: Ints, lengths: Ints) -> Ints:
     """The ranges from each start, joined."""
-    return np.arange(lengths.sum()) + np.repeat(starts - lengths.cumsum() + lengths, lengths)
+    shifts = (starts - lengths.cumsum() + lengths).astype(np.int32)
+    return np.arange(lengths.sum(), dtype=np.int32) + shifts.repeat(lengths)
 
 
 def _dummy() -> MicroBatch:

@@ -54,8 +54,8 @@ class Policy(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The logprob of each target, and the entropy where it was sampled: float32[N]."""
         output = self.model.get_output_embeddings()
-        move = partial(to_device, device=output.weight.device)
-        packing = {}
+        move = partial(_indices, device=output.weight.device)
+        packing: dict[str, Any] = {}
         if self.packs:
             packing["packed_layout"] = layout or layout_of(micro, output.weight.device)
             packing["position_ids"] = move(micro.position_ids[None])
@@ -67,7 +67,7 @@ class Policy(nn.Module):
 
 def layout_of(micro: MicroBatch, device: torch.device) -> Layout:
     bounds = np.cumsum([0, *micro.lengths], dtype=np.int32)
-    gather, select = to_device(micro.gather, device), to_device(micro.select, device)
+    gather, select = _indices(micro.gather, device), _indices(micro.select, device)
     return Layout(gather, select, micro.lengths, to_device(bounds, device))
 
 
@@ -75,3 +75,7 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
     # A copy from pageable memory would wait for the GPU to finish the last micro-batch.
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def _indices(array: NDArray[Any], device: torch.device) -> Tensor:
+    return to_device(array, device).long()

@@ -72,7 +72,7 @@ def _pieces(vocabulary: int) -> list[Piece]:
 
 
 def _own_logprobs(policy: Policy, piece: Piece) -> Tensor:
-    ids = torch.from_numpy(np.concatenate([piece.prefix, piece.suffix]))
+    ids = torch.from_numpy(np.concatenate([piece.prefix, piece.suffix], dtype=np.int64))
     logits = policy.model(input_ids=ids[None], use_cache=False).logits[0, len(piece.prefix) - 1 :]
     return logits.log_softmax(-1)[piece.offsets, piece.targets]
 

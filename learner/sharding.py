@@ -77,11 +77,12 @@ def _load(source: ModelConfig) -> Any:
         config = AutoConfig.from_pretrained(source.path, **hub_options(source))
         if getattr(config, "quantization_config", None):
             raise ValueError("it is quantised; train the unquantised model")
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             source.path, dtype=torch.float32, output_loading_info=True, **hub_options(source)
         )
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise InputError(f"model.path: cannot load {source.path}: {error}") from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"model.path: {source.path} lacks {len(missing)} of its weights, such as {missing[0]}. "
