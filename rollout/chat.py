@@ -1,13 +1,44 @@
-"""Between text and token ids. Only prompts are ever encoded, never what the model wrote."""
+"""Between text and token ids. The ids that the model sampled are never found again from text."""
 
+import logging
+import uuid
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import filterfalse
 from typing import Any
 
 import jinja2
+import msgspec
 
 from schemas.config import ModelConfig
 from schemas.errors import InputError, TaskError
 from schemas.messages import Message
+
+Tools = list[dict[str, Any]] | None
+
+# Some tokenizers count these as special, and parsers and rewards must still see them.
+MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
+_PLACEHOLDER = uuid.uuid4().hex
+
+log = logging.getLogger(__name__)
+
+
+def as_messages(prompt: str | list[Message]) -> list[Message]:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    return [dict(message) for message in prompt]
+
+
+def tools_of(columns: dict[str, Any]) -> Tools:
+    """A row's `tools`, where that is a list of objects, or one written as JSON."""
+    tools = columns.get("tools")
+    if isinstance(tools, str) and tools.lstrip().startswith("["):
+        try:
+            tools = msgspec.json.decode(tools)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise TaskError(f'The row\'s "tools" is not valid JSON: {error}') from None
+    is_schemas = isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
+    return tools if is_schemas and tools else None
 
 
 class Chat:
@@ -23,37 +54,78 @@ class Chat:
         if model.chat_template:
             self.tokenizer.chat_template = model.chat_template
         self.template_kwargs = model.chat_template_kwargs
+        template = str(self.tokenizer.chat_template)
+        self.tags_calls = "<tool_call>" in template
+        self._must_warn_of_tools = "tools" not in template
+        self._added = self.tokenizer.added_tokens_decoder
+        self._hidden = {i for i, t in self._added.items() if t.special and t.content not in MARKUP}
 
-    def render(
-        self, prompt: str | list[Message], tools: list[dict[str, Any]] | None = None
-    ) -> list[int]:
+    def render(self, prompt: str | list[Message], tools: Tools = None) -> list[int]:
         """The ids after which the assistant speaks."""
         tokenizer = self.tokenizer
-        if not tokenizer.chat_template:
-            if not isinstance(prompt, str):
-                raise TaskError(
-                    "The prompt is a conversation, and the tokenizer has no chat template. "
-                    "Set model.chat_template."
-                )
+        if tools and self._must_warn_of_tools:
+            self._must_warn_of_tools = False
+            log.warning(
+                "The chat template ignores tools, so the model is not told of them. "
+                "Set model.chat_template, or describe them in the prompt."
+            )
+        if not tokenizer.chat_template and isinstance(prompt, str):
             has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
             return list(tokenizer.encode(prompt, add_special_tokens=not has_bos))
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return self._encode(self._text(as_messages(prompt), tools))
+
+    def glue(
+        self, messages: list[Message], turn: int, last_sampled: int, tools: Tools
+    ) -> list[int] | None:
+        """The ids from the end of the reply `messages[turn]` to where the assistant speaks again.
+
+        They are whatever the template writes after a placeholder for that reply, so it does not
+        matter what it does to earlier turns. None where it has no such place.
+        """
+        earlier = [{k: v for k, v in m.items() if k != "tool_calls"} for m in messages[:turn]]
+        placeholder = {"role": "assistant", "content": _PLACEHOLDER}
         try:
-            text = tokenizer.apply_chat_template(
+            text = self._text([*earlier, placeholder, *messages[turn + 1 :]], tools)
+        except TaskError:
+            return None
+        _, found, after = text.rpartition(_PLACEHOLDER)
+        if not found:
+            return None
+        if "tool_calls" in messages[turn]:
+            # Some templates write a result only as part of its call. Llama's refuses to write
+            # parallel calls at all, which is no matter, since the model has written them.
+            with suppress(TaskError):
+                if not self._text(messages, tools).endswith(after):
+                    return None
+        glue = self._encode(after)
+        # The model has closed its own turn, unless a length or a stop string cut it off.
+        closer = self._added.get(last_sampled)
+        if closer and last_sampled in glue and after.lstrip().startswith(closer.content):
+            return glue[glue.index(last_sampled) + 1 :]
+        return glue
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        shown = list(filterfalse(self._hidden.__contains__, token_ids))
+        return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+
+    def _text(self, messages: list[Message], tools: Tools) -> str:
+        if not self.tokenizer.chat_template:
+            raise TaskError(
+                "The prompt is a conversation, and the tokenizer has no chat template. "
+                "Set model.chat_template."
+            )
+        try:
+            text = self.tokenizer.apply_chat_template(
                 messages,
-                tools=tools,
+                tools=tools or None,
                 tokenize=False,
                 add_generation_prompt=True,
                 **self.template_kwargs,
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise TaskError(f"The chat template refused the prompt: {error}") from None
-        # The template writes its own BOS where the model wants one.
-        return list(tokenizer.encode(text, add_special_tokens=False))
+        return str(text)
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return str(
-            self.tokenizer.decode(
-                token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
-        )
+    def _encode(self, text: str) -> list[int]:
+        # The template writes its own BOS where the model wants one.
+        return list(self.tokenizer.encode(text, add_special_tokens=False))

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from rollout.chat import Chat
 from rollout.control import ServerControl
+from rollout.gateway.server import Gateway
 from rollout.routing import Router
 from rollout.wire import (
     Completion,
@@ -40,6 +41,7 @@ class InferenceClient:
         self.chat = chat
         self.max_length = max_length
         self.router = Router()
+        self.gateway = Gateway(self, config.rollout)
         self._settings = config.rollout
 
     async def __aenter__(self) -> Self:
@@ -48,14 +50,16 @@ class InferenceClient:
             timeout=aiohttp.ClientTimeout(total=None),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
+        await self.gateway.start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        await self.gateway.stop()
         await self._http.close()
 
-    async def get_endpoint_url(self) -> str:
-        """An OpenAI-compatible base URL."""
-        return (await self.router.ready_servers())[0].url + "/v1"
+    def get_endpoint_url(self) -> str:
+        """An OpenAI-compatible base URL for all replicas, while the client is entered."""
+        return self.gateway.url
 
     async def get_world_size(self) -> int:
         """The workers of all ready servers together: one for each GPU that a server uses."""

@@ -1,13 +1,36 @@
-"""One trajectory in the making: what was sampled, and in which context."""
+"""One trajectory in the making: what was sampled, in which context, and within which limits."""
 
+import asyncio
 from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from rollout.client import InferenceClient
+from rollout.chat import Tools, as_messages
 from rollout.wire import Completion, Sampling, derive_seed
-from schemas.messages import NOT_SAMPLED, Segment, Trajectory
+from rollout.workflows.history import History, normalise, storable
+from rollout.workflows.tool_calls import Call, Malformed, parse_reply
+from schemas.errors import TaskError
+from schemas.messages import NOT_SAMPLED, Message, Segment, Trajectory
+from schemas.rollout import RolloutConfig
+
+if TYPE_CHECKING:
+    from rollout.client import InferenceClient
+
+
+class LimitReached(Exception):
+    """The episode has used up its turns, its tokens or the context."""
+
+
+@dataclass
+class Turn:
+    message: Message
+    calls: list[Call | Malformed]
+    completion: Completion
+    prompt_tokens: int
 
 
 @dataclass
@@ -23,38 +46,184 @@ class _OpenSegment:
 
 
 class Episode:
-    def __init__(self, client: InferenceClient, sampling: Sampling, session: str) -> None:
-        self.client = client
-        self.sampling = sampling
-        self.session = session
-        self._segments: list[_OpenSegment] = []
-        self._completions: list[Completion] = []
+    """What a workflow is given. docs/environments.md lists the part that is public."""
 
-    async def generate(self, token_ids: list[int]) -> Completion:
+    LimitReached = LimitReached
+
+    def __init__(
+        self,
+        client: "InferenceClient",
+        settings: RolloutConfig,
+        sampling: Sampling,
+        session: str,
+        prompt: str | list[Message],
+    ) -> None:
+        self.prompt = as_messages(prompt)
+        self.model = client.model_name
+        self.tokenizer = client.chat.tokenizer
+        self.base_url = self.api_key = ""
+        self.completions: list[Completion] = []
+        self.refused_requests = 0
+        """Calls through the gateway that came after a limit."""
+        self._loop = asyncio.get_running_loop()
+        self.fault: asyncio.Future[TaskError] = self._loop.create_future()
+        """Fails the task even if the workflow catches the error, or never sees it."""
+        self._client, self._settings = client, settings
+        self._sampling, self._session = sampling, session
+        self._history = History(client.chat)
+        self._segments: list[_OpenSegment] = []
+        self._transcript: list[Message] = []
+        self._turns = self._tokens = 0
+        self._limit = ""
+        self._is_over = False
+        self._callers: set[asyncio.Task[Any]] = set()
+        self._seconds_left = settings.episode_timeout
+        # A call's share of the token budget is known only when the one before it has ended.
+        self._budget_lock = asyncio.Lock() if settings.max_episode_tokens else nullcontext()
+
+    def render(self, messages: str | list[Message], tools: Tools = None) -> list[int]:
+        prompt = messages if isinstance(messages, str) else normalise(messages)
+        return self._client.chat.render(prompt, tools)
+
+    async def chat(
+        self,
+        messages: list[Message],
+        tools: Tools = None,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+    ) -> Message:
+        """The assistant's next message."""
+        return (await self.turn(messages, tools, max_tokens, stop)).message
+
+    async def turn(
+        self,
+        messages: list[Message],
+        tools: Tools = None,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+    ) -> Turn:
+        messages = normalise(messages)
+        context = self._history.context(messages, tools)
+        completion = await self.generate(context, max_tokens, stop)
+        message, calls = parse_reply(self._client.chat, completion.text, tools)
+        self._transcript = storable([*messages, message])
+        if self._settings.history == "append":
+            self._history.add([*messages, message], tools, context, completion)
+        return Turn(message, calls, completion, len(context))
+
+    async def generate(
+        self,
+        token_ids: Sequence[int],
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+    ) -> Completion:
         """Sample a reply after `token_ids`, and record it for training."""
-        seed = derive_seed(self.sampling.seed, len(self._completions))
-        sampling = replace(self.sampling, seed=seed)
-        completion = await self.client.generate(token_ids, sampling, self.session)
-        self._record(token_ids, completion)
-        return completion
+        context = array("i", token_ids).tolist()
+        if max_tokens is not None and max_tokens < 1:
+            raise ValueError(f"max_tokens is {max_tokens}, and must be at least 1")
+        stops = (*self._sampling.stop, *([stop] if isinstance(stop, str) else stop))
+        with self._clock_stopped():
+            async with self._budget_lock:
+                budget = self._take_turn(len(context))
+                sampling = replace(
+                    self._sampling,
+                    max_tokens=min(budget, max_tokens or budget),
+                    stop=stops,
+                    seed=derive_seed(self._sampling.seed, self._turns),
+                )
+                try:
+                    completion = await self._client.generate(context, sampling, self._session)
+                except TaskError as error:
+                    self._fail(error)
+                    raise
+                self._record(context, completion)
+        # The caller's own copy, since it may well extend the list.
+        return Completion(**vars(completion) | {"token_ids": list(completion.token_ids)})
+
+    def _take_turn(self, context: int) -> int:
+        """The most tokens that the turn may have."""
+        settings = self._settings
+        left = (settings.max_episode_tokens or self._tokens + settings.max_tokens) - self._tokens
+        if self._turns >= settings.max_turns:
+            self._limit = f"rollout.max_turns = {settings.max_turns}"
+        elif left <= 0:
+            self._limit = f"rollout.max_episode_tokens = {settings.max_episode_tokens}"
+        elif self.completions and context >= self._client.max_length:
+            self._limit = f"model.max_length = {self._client.max_length}"
+        if self._limit:
+            raise LimitReached(f"The episode has reached {self._limit}")
+        self._turns += 1
+        return min(settings.max_tokens, left)
 
     def _record(self, context: list[int], completion: Completion) -> None:
-        """A context that continues the last segment extends it. Any other starts a new one."""
-        last = self._segments[-1] if self._segments else None
-        if last is None or context[: len(last.token_ids)] != last.token_ids:
-            last = _OpenSegment(context, len(context), array("f"), array("i"))
-            self._segments.append(last)
-        observed = len(context) - len(last.token_ids)
-        last.token_ids = context + completion.token_ids
-        last.logprobs += array("f", [0]) * observed + completion.logprobs
-        last.versions += array("i", [NOT_SAMPLED]) * observed + completion.versions
-        self._completions.append(completion)
+        """A context that continues a whole segment extends it. Any other starts a new one."""
+        for segment in reversed(self._segments):
+            if context[: len(segment.token_ids)] == segment.token_ids:
+                break
+        else:
+            segment = _OpenSegment(context, len(context), array("f"), array("i"))
+            self._segments.append(segment)
+        observed = len(context) - len(segment.token_ids)
+        segment.token_ids = context + completion.token_ids
+        segment.logprobs += array("f", [0]) * observed + completion.logprobs
+        segment.versions += array("i", [NOT_SAMPLED]) * observed + completion.versions
+        self._tokens += len(completion.token_ids)
+        self.completions.append(completion)
 
     def trajectory(self) -> Trajectory:
-        last = self._completions[-1]
+        last = self.completions[-1]
         return Trajectory(
             segments=[segment.close() for segment in self._segments],
             completion=last.text,
-            tokens=sum(len(completion.token_ids) for completion in self._completions),
-            truncated=last.finish_reason == "length",
+            tokens=self._tokens,
+            truncated=bool(self._limit) or last.finish_reason == "length",
+            messages=self._transcript,
         )
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Times the block, and cancels the calls that are in flight when it ends."""
+        self._start_clock()
+        try:
+            yield
+        finally:
+            self._is_over = True
+            self._alarm.cancel()
+            for caller in self._callers:
+                caller.cancel()
+
+    @contextmanager
+    def _clock_stopped(self) -> Iterator[None]:
+        """Waiting for the model is not the workflow's doing, and an outage can last any time."""
+        if self._is_over:
+            raise TaskError("The episode is over.")
+        caller = asyncio.current_task()
+        if caller is None or caller.get_loop() is not self._loop:
+            raise TaskError("episode.chat and episode.generate need an `async def` workflow.")
+        if not self._callers:
+            self._seconds_left -= self._loop.time() - self._clock_started
+            self._alarm.cancel()
+        self._callers.add(caller)
+        try:
+            yield
+        finally:
+            self._callers.remove(caller)
+            if not self._callers and not self._is_over:
+                self._start_clock()
+
+    def _start_clock(self) -> None:
+        self._clock_started = self._loop.time()
+        self._alarm = self._loop.call_later(self._seconds_left, self._time_out)
+
+    def _time_out(self) -> None:
+        self._fail(
+            TaskError(
+                f"The workflow spent over rollout.episode_timeout = "
+                f"{self._settings.episode_timeout:g} seconds outside generation, "
+                f"after {len(self.completions)} turns."
+            )
+        )
+
+    def _fail(self, error: TaskError) -> None:
+        if not self.fault.done():
+            self.fault.set_result(error)

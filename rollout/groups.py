@@ -1,27 +1,40 @@
 """From a task to its scored trajectories."""
 
 import asyncio
+import copy
 import uuid
-from collections.abc import Awaitable, Callable
+from array import array
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from rollout.chat import tools_of
 from rollout.client import InferenceClient
 from rollout.episode import Episode
 from rollout.wire import Sampling, derive_seed
+from rollout.workflows.loading import load_workflow
+from rollout.workflows.playing import Outcome, Workflow, play
 from schemas.config import Config
-from schemas.messages import Reply, Row, Score, Task, Trajectory
+from schemas.errors import TaskError
+from schemas.messages import Reply, Row, Score, Segment, Task, Trajectory
 
 Scoring = Callable[[Row, list[Reply]], Awaitable[list[Score]]]
+T = TypeVar("T")
+
+
+def check_workflow(config: Config) -> None:
+    """Raises InputError for a workflow that cannot be loaded, or that refuses its kwargs."""
+    load_workflow(config.rollout)
 
 
 class GroupSampler:
     def __init__(self, config: Config, client: InferenceClient, scoring: Scoring) -> None:
         self.client = client
         self.scoring = scoring
-        self.seed = config.run.seed
-        self.group_size = config.rollout.group_size
+        self.config = config
         rollout = config.rollout
+        self.workflow = load_workflow(rollout)
         self.sampling = Sampling(
             rollout.max_tokens,
             rollout.temperature,
@@ -32,35 +45,90 @@ class GroupSampler:
 
     async def sample(self, task: Task) -> list[Trajectory]:
         """Raises TaskError if any episode or reward fails: a group is whole or it is nothing."""
-        trajectories = await self._run_episodes(task)
-        replies = [
-            Reply(each.completion, each.tokens, each.truncated, each.messages)
-            for each in trajectories
+        samplings = [
+            replace(self.sampling, seed=derive_seed(self.config.run.seed, task.id, i))
+            for i in range(self.config.rollout.group_size)
         ]
-        for trajectory, score in zip(
-            trajectories, await self.scoring(task.row, replies), strict=True
-        ):
-            trajectory.reward, trajectory.rewards = score.reward, score.rewards
-        return trajectories
-
-    async def _run_episodes(self, task: Task) -> list[Trajectory]:
         # One session for the whole group, so that one server's cache holds their common prompt.
         session = uuid.uuid4().hex
-        prompt = self.client.render_chat_completion(task.row.prompt)
-        episodes = [
-            Episode(
-                self.client,
-                replace(self.sampling, seed=derive_seed(self.seed, task.id, i)),
-                session,
-            )
-            for i in range(self.group_size)
-        ]
         try:
-            async with asyncio.TaskGroup() as running:
-                for episode in episodes:
-                    running.create_task(episode.generate(prompt))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+            if self.workflow:
+                trajectories, unscored = await self._play(
+                    self.workflow, task.row, samplings, session
+                )
+            else:
+                trajectories, unscored = await self._ask_once(task.row, samplings, session)
         finally:
             self.client.finish_session(session)
-        return [episode.trajectory() for episode in episodes]
+        if unscored:
+            scores = await self.scoring(task.row, list(unscored.values()))
+            for i, score in zip(unscored, scores, strict=True):
+                trajectories[i].reward, trajectories[i].rewards = score.reward, score.rewards
+        return trajectories
+
+    async def _ask_once(
+        self, row: Row, samplings: list[Sampling], session: str
+    ) -> tuple[list[Trajectory], dict[int, Reply]]:
+        """The trajectories, and by their index the replies that need a score."""
+        prompt = self.client.render_chat_completion(row.prompt, tools_of(row.extra))
+        completions = await _all(self.client.generate(prompt, each, session) for each in samplings)
+        prefix = array("i", prompt).tobytes()
+        trajectories, unscored = [], {}
+        for i, each in enumerate(completions):
+            ids = array("i", each.token_ids).tobytes()
+            logprobs, versions = each.logprobs.tobytes(), each.versions.tobytes()
+            segment = Segment(prefix + ids, len(prompt), logprobs, versions)
+            tokens, truncated = len(each.token_ids), each.finish_reason == "length"
+            trajectories.append(Trajectory([segment], each.text, tokens, truncated))
+            unscored[i] = Reply(each.text, tokens, truncated, token_ids=ids)
+        return trajectories, unscored
+
+    async def _play(
+        self, workflow: Workflow, row: Row, samplings: list[Sampling], session: str
+    ) -> tuple[list[Trajectory], dict[int, Reply]]:
+        async def play_one(sampling: Sampling) -> tuple[Episode, Outcome]:
+            columns = self._columns(row)
+            episode = Episode(self.client, self.config.rollout, sampling, session, row.prompt)
+            with self.client.gateway.admit(episode):
+                return episode, await play(workflow, episode, columns)
+
+        played = await _all(map(play_one, samplings))
+        _check_rewards_agree([outcome for _, outcome in played])
+        trajectories, unscored = [], {}
+        for i, (episode, outcome) in enumerate(played):
+            trajectories.append(each := episode.trajectory())
+            if outcome.reward is None:
+                ids = b"".join(array("i", turn.token_ids) for turn in episode.completions)
+                unscored[i] = Reply(
+                    each.completion, each.tokens, each.truncated, each.messages, ids
+                )
+            else:
+                each.reward, each.rewards = outcome.reward, {"workflow": outcome.reward}
+        return trajectories, unscored
+
+    def _columns(self, row: Row) -> dict[str, Any]:
+        """The row as a dict that one episode may change."""
+        # The reader took the answer out of its column, and environments still look for it there.
+        names = filter(None, ("ground_truth", "solution", self.config.data.answer_column))
+        aliases = {} if row.answer is None else dict.fromkeys(names, row.answer)
+        return copy.deepcopy({"answer": row.answer} | aliases | row.extra | {"prompt": row.prompt})
+
+
+def _check_rewards_agree(outcomes: list[Outcome]) -> None:
+    """The scorers' reward for an interrupted episode is no match for its siblings' own."""
+    interruptions = [outcome.interruption for outcome in outcomes if outcome.interruption]
+    if interruptions and any(outcome.reward is not None for outcome in outcomes):
+        raise TaskError(
+            f"At a limit, the workflow raised {interruptions[0]} and so gave no reward. "
+            "Catch that and return one."
+        )
+
+
+async def _all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first failure cancels the others."""
+    try:
+        async with asyncio.TaskGroup() as running:
+            tasks = [running.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]

@@ -1,11 +1,16 @@
 """The `[rollout]` section."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
+from msgspec.structs import replace
 
+from schemas.imports import anchor
 from schemas.section import Count, Fraction, Natural, Positive, Section
+
+# The option in which each built-in workflow names the user's code.
+_REFERENCES = {"environment": "envs", "tools": "tools"}
 
 
 class RolloutConfig(Section, frozen=True):
@@ -26,6 +31,18 @@ class RolloutConfig(Section, frozen=True):
     """Sample from this many tokens; 0 or -1 is all. It biases the ratio as `top_p` does."""
     stop: list[Annotated[str, Meta(min_length=1)]] = []
     """Strings that end a reply."""
+    workflow: str = "single_turn"
+    """`single_turn`, `environment`, `tools`, `file.py:function` or `package.module:function`."""
+    workflow_kwargs: dict[str, Any] = {}
+    """A built-in workflow's options, or keyword arguments for your own."""
+    history: Literal["append", "template"] = "append"
+    """`append` adds each turn's tokens to the last. `template` renders every turn again."""
+    max_turns: Count = 32
+    """Most replies in one episode."""
+    max_episode_tokens: Count | None = None
+    """Most tokens in an episode's replies together. Default: only the other limits."""
+    episode_timeout: Positive = 600.0
+    """Seconds that an episode may spend outside generation before its task fails."""
     concurrency: Count = 512
     """Most groups that one worker has in flight."""
     request_timeout: Positive = 1800.0
@@ -37,4 +54,20 @@ class RolloutConfig(Section, frozen=True):
 
     def relative_to(self, folder: Path) -> Self:
         """This section with its paths made absolute."""
-        return self
+        kwargs = self.workflow_kwargs
+        if key := _REFERENCES.get(self.workflow):
+            kwargs = {k: _anchored(v, folder) if k == key else v for k, v in kwargs.items()}
+        return replace(self, workflow=anchor(self.workflow, folder), workflow_kwargs=kwargs)
+
+
+def _anchored(value: Any, folder: Path) -> Any:
+    """An import string, a table with one as its `class`, or a list or table of those."""
+    if isinstance(value, str):
+        return anchor(value, folder)
+    if isinstance(value, list):
+        return [_anchored(item, folder) for item in value]
+    if isinstance(value, dict) and "class" in value:
+        return value | {"class": _anchored(value["class"], folder)}
+    if isinstance(value, dict):
+        return {name: _anchored(item, folder) for name, item in value.items()}
+    return value

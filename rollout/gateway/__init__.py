@@ -1,0 +1,1 @@
+"""OpenAI's chat API in front of token-level generation."""

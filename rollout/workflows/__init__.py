@@ -1,0 +1,1 @@
+"""Workflows, which play an episode of several turns, and what they are made of."""

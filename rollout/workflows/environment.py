@@ -1,0 +1,116 @@
+"""The `environment` workflow: classes with skyrl-gym's `init`, `step` and `close`."""
+
+import copy
+import inspect
+import reprlib
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any
+
+from msgspec import Meta, field
+
+from rollout.chat import tools_of
+from rollout.episode import Episode, LimitReached
+from rollout.workflows.faults import finite_reward, load_callable
+from rollout.workflows.threads import OwnThread
+from schemas.errors import InputError, TaskError
+from schemas.section import Section
+
+KEY = "rollout.workflow_kwargs.envs"
+
+
+class Entry(Section, frozen=True):
+    reference: str = field(name="class")
+    config: dict[str, Any] = {}
+    extras: dict[str, Any] = {}
+
+
+class _Settings(dict[str, Any]):
+    """skyrl-gym's environments read their config both by key and by attribute."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the environment's config has no {name!r}")
+        return _Settings(self[name]) if isinstance(self[name], dict) else self[name]
+
+
+class EnvironmentWorkflow:
+    class Options(Section, frozen=True):
+        envs: Annotated[dict[str, str | Entry], Meta(min_length=1)]
+
+    def __init__(self, options: Options) -> None:
+        self._entries = {
+            name: Entry(entry) if isinstance(entry, str) else entry
+            for name, entry in options.envs.items()
+        }
+        self._classes = {name: _load(name, entry) for name, entry in self._entries.items()}
+
+    async def __call__(self, episode: Episode, row: dict[str, Any]) -> float:
+        name = self._choose(row)
+        entry = copy.deepcopy(self._entries[name])
+        arguments = {"env_config": _Settings(entry.config), "extras": entry.extras | row}
+        # Filled on the thread, so that an environment made after a cancellation is closed too.
+        made: list[Any] = []
+
+        def close() -> Any:
+            return made[0].close() if made else None
+
+        with OwnThread() as thread:
+            try:
+                await thread.call(lambda: made.append(self._classes[name](**arguments)))
+                return await _play(episode, made[0], thread, row)
+            finally:
+                if thread.is_abandoned:
+                    thread.submit(close)
+                else:
+                    await thread.call(close)
+
+    def _choose(self, row: dict[str, Any]) -> str:
+        name = row.get("env_class")
+        if name is None and len(self._classes) == 1:
+            return next(iter(self._classes))
+        if not isinstance(name, str) or name not in self._classes:
+            raise TaskError(
+                f"The row's env_class is {reprlib.repr(name)}, and {KEY} has only "
+                f"{', '.join(self._classes)}."
+            )
+        return name
+
+
+async def _play(episode: Episode, env: Any, thread: OwnThread, row: dict[str, Any]) -> float:
+    name = type(env).__name__
+    opening = await thread.call(env.init, episode.prompt)
+    if not (isinstance(opening, tuple) and len(opening) == 2 and isinstance(opening[0], list)):
+        raise TaskError(f"{name}.init gave {reprlib.repr(opening)}, not (messages, metadata).")
+    messages, tools, total = list(opening[0]), tools_of(row), 0.0
+    with suppress(LimitReached):
+        while True:
+            turn = await episode.turn(messages, tools)
+            step = await thread.call(env.step, turn.completion.text)
+            if not (isinstance(step, Mapping) and {"reward", "done"} <= step.keys()):
+                raise TaskError(
+                    f"{name}.step gave {reprlib.repr(step)}, not a dict with "
+                    '"observations", "reward" and "done".'
+                )
+            total += finite_reward(step["reward"], f"{name}.step")
+            if step["done"]:
+                break
+            action = step.get("postprocessed_action")
+            reply = turn.message if action is None else {"role": "assistant", "content": action}
+            messages += [reply, *(step.get("observations") or ())]
+    return total
+
+
+def _load(name: str, entry: Entry) -> Any:
+    key = f"{KEY}.{name}"
+    kind = load_callable(entry.reference, key)
+    for method in ("init", "step", "close"):
+        if inspect.isclass(kind) and not hasattr(kind, method):
+            raise InputError(f"{key}: {entry.reference} has no method `{method}`.")
+    try:
+        inspect.signature(kind).bind(env_config=None, extras=None)
+    except TypeError as error:
+        raise InputError(
+            f"{key}: {entry.reference} must take `env_config` and `extras`: {error}."
+        ) from None
+    return kind

@@ -1,0 +1,73 @@
+"""From `rollout.workflow` and its keyword arguments to something that plays an episode."""
+
+import copy
+import difflib
+import inspect
+from typing import Any
+
+import msgspec
+
+from rollout.episode import Episode
+from rollout.workflows.environment import EnvironmentWorkflow
+from rollout.workflows.faults import load_callable
+from rollout.workflows.playing import Workflow
+from rollout.workflows.threads import OwnThread
+from rollout.workflows.tools import ToolsWorkflow
+from schemas.errors import InputError
+from schemas.rollout import RolloutConfig
+
+SINGLE_TURN = "single_turn"
+BUILT_IN: dict[str, Any] = {"environment": EnvironmentWorkflow, "tools": ToolsWorkflow}
+
+
+def load_workflow(settings: RolloutConfig) -> Workflow | None:
+    """None for a single turn, which needs no episode."""
+    name, kwargs = settings.workflow, settings.workflow_kwargs
+    if name == SINGLE_TURN:
+        if kwargs:
+            raise InputError(
+                f'rollout.workflow_kwargs is set, and the workflow "{name}" takes none. '
+                "Set rollout.workflow."
+            )
+        return None
+    return _users(name, kwargs) if ":" in name else _built_in(name, kwargs)
+
+
+def _built_in(name: str, kwargs: dict[str, Any]) -> Workflow:
+    if name not in BUILT_IN:
+        names = [SINGLE_TURN, *BUILT_IN]
+        (nearest,) = difflib.get_close_matches(name, names, n=1, cutoff=0)
+        hint = f"{name}:function" if name.endswith(".py") else nearest
+        raise InputError(
+            f'rollout.workflow: unknown workflow {name!r}. Did you mean "{hint}"? Built in are '
+            f'{", ".join(names)}; your own is "file.py:function" or "package.module:function".'
+        )
+    kind = BUILT_IN[name]
+    try:
+        options = msgspec.convert(kwargs, kind.Options)
+    except msgspec.ValidationError as error:
+        raise InputError(
+            f'rollout.workflow_kwargs: {error}. The workflow "{name}" takes: '
+            f"{', '.join(kind.Options.__struct_fields__)}."
+        ) from None
+    workflow: Workflow = kind(options)
+    return workflow
+
+
+def _users(reference: str, kwargs: dict[str, Any]) -> Workflow:
+    function = load_callable(reference, "rollout.workflow")
+    try:
+        if inspect.isclass(function):
+            raise TypeError("it is a class")
+        inspect.signature(function).bind("episode", "row", **kwargs)
+    except TypeError as error:
+        raise InputError(
+            f"rollout.workflow: {reference} must be a function of (episode, row) and of "
+            f"rollout.workflow_kwargs: {error}."
+        ) from None
+
+    async def workflow(episode: Episode, row: dict[str, Any]) -> Any:
+        with OwnThread() as thread:
+            return await thread.call(function, episode, row, **copy.deepcopy(kwargs))
+
+    return workflow

@@ -1,0 +1,62 @@
+"""Runs a workflow to its end, whatever it does, and leaves nothing of it behind."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rollout.episode import Episode, LimitReached
+from rollout.workflows.faults import describe, finite_reward, first_cause
+from schemas.errors import TaskError
+
+Workflow = Callable[[Episode, dict[str, Any]], Awaitable[Any]]
+
+# Seconds that a cancelled workflow gets for its `finally` blocks.
+CLEANUP = 10.0
+
+
+@dataclass
+class Outcome:
+    reward: float | None = None
+    interruption: str = ""
+    """What the workflow raised, if a limit stopped it before it could return."""
+
+
+async def play(workflow: Workflow, episode: Episode, row: dict[str, Any]) -> Outcome:
+    # In a task of its own, so that a workflow which ignores its cancellation can be left behind.
+    task = asyncio.create_task(_guarded(workflow, episode, row))
+    try:
+        with episode.running():
+            either: list[asyncio.Future[Any]] = [task, episode.fault]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        if not task.done():
+            if not task.cancelling():
+                task.cancel()
+            await asyncio.wait([task], timeout=CLEANUP)
+    result = episode.fault.result() if episode.fault.done() else task.result()
+    if isinstance(result, TaskError):
+        raise result
+    if not episode.completions:
+        raise TaskError(
+            "The workflow ended without a reply from the model. An agent must use both "
+            "episode.base_url and episode.api_key."
+        )
+    return result
+
+
+async def _guarded(
+    workflow: Workflow, episode: Episode, row: dict[str, Any]
+) -> Outcome | TaskError:
+    try:
+        value = await workflow(episode, row)
+        return Outcome(None if value is None else finite_reward(value, "The workflow"))
+    # SystemExit would end the worker's event loop, and CancelledError would pass for our own.
+    except (Exception, BaseExceptionGroup, SystemExit, asyncio.CancelledError) as raised:
+        error = first_cause(raised)
+        # An agent's library has its own exception for a call that the gateway refused.
+        if isinstance(error, LimitReached) or episode.refused_requests:
+            return Outcome(interruption=describe(error))
+        if isinstance(error, TaskError):
+            return error
+        return TaskError(f"The workflow raised {describe(error)}.")

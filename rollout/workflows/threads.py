@@ -1,0 +1,67 @@
+"""Runs the user's blocking code away from the event loop."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Self
+
+_Outcome = asyncio.Future[tuple[Any, BaseException | None]]
+
+
+class OwnThread:
+    """Makes calls in order on one thread, which starts with the first call that needs it.
+
+    A pool would let hung calls starve the rest, and Python joins a pool's threads at exit.
+    Objects such as SQLite connections also work only on the thread that made them.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], _Outcome] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="workflow", daemon=True)
+        self.is_abandoned = False
+        """A caller was cancelled, and its call may never return."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._jobs.put(None)
+
+    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """An `async def` function runs on the event loop instead."""
+        if inspect.iscoroutinefunction(function):
+            return await function(*args, **kwargs)
+        try:
+            result, error = await self.submit(partial(function, *args, **kwargs))
+        except asyncio.CancelledError:
+            self.is_abandoned = True
+            raise
+        if error is not None:
+            raise error
+        return await result if inspect.isawaitable(result) else result
+
+    def submit(self, job: Callable[[], Any]) -> _Outcome:
+        outcome: _Outcome = asyncio.get_running_loop().create_future()
+        if self._thread.ident is None:
+            self._thread.start()
+        self._jobs.put((job, outcome))
+        return outcome
+
+    def _work(self) -> None:
+        for job, outcome in iter(self._jobs.get, None):
+            result, error = None, None
+            try:
+                result = job()
+            except BaseException as raised:
+                error = raised
+            with suppress(RuntimeError):  # The loop has closed.
+                outcome.get_loop().call_soon_threadsafe(_settle, outcome, result, error)
+
+
+def _settle(outcome: _Outcome, result: Any, error: BaseException | None) -> None:
+    if not outcome.cancelled():
+        outcome.set_result((result, error))

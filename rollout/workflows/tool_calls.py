@@ -1,0 +1,117 @@
+"""Finds the tool calls in a reply: Hermes JSON, Qwen XML or Llama JSON."""
+
+import json
+import re
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from rollout.chat import Chat, Tools
+from schemas.messages import Message
+
+_TAGGED = re.compile(r"<tool_call>(.*?)(</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
+_BARE = re.compile(r'\s*\{\s*("type"[^,]*,\s*)?"name"\s*:[^,]*,\s*"(parameters|arguments)"')
+_XML_CALL = re.compile(r"<function=[^>\n]+>.*</function>", re.DOTALL)
+# A response template, for transformers' parser. It gives each value its parameter's type.
+_XML = {
+    "start_anchor": "<tool_call>",
+    "fields": {
+        "calls": {
+            "open_pattern": r"<function=(?P<name>[^>\n]+)>",
+            "close": "</function>",
+            "repeats": True,
+            "content": "xml-inline",
+            # One newline on each side is markup. More belongs to the value, as in indented code.
+            "content_args": {
+                "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+            },
+            "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+        }
+    },
+}
+
+
+@dataclass
+class Call:
+    name: str
+    arguments: dict[str, Any]
+    # Mistral's templates insist on nine characters.
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:9])
+
+
+@dataclass
+class Malformed:
+    reason: str
+
+
+def parse_reply(chat: Chat, text: str, tools: Tools) -> tuple[Message, list[Call | Malformed]]:
+    """The assistant's message and the calls it tried, in order. A malformed one stays content."""
+    reasoning, end, said = text.rpartition("</think>")
+    if not tools or "<think>" in said:
+        return {"role": "assistant", "content": text}, []
+    if "<tool_call>" in said or chat.tags_calls:
+        said, found = _tagged(chat, said, tools)
+    else:
+        said, found = _bare(said)
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+        for c in found
+        if isinstance(c, Call)
+    ]
+    if not calls:
+        return {"role": "assistant", "content": text}, found
+    content = (reasoning + end + said).strip()
+    return {"role": "assistant", "content": content, "tool_calls": calls}, found
+
+
+def _tagged(chat: Chat, text: str, tools: Tools) -> tuple[str, list[Call | Malformed]]:
+    found: list[Call | Malformed] = []
+
+    def take(block: re.Match[str]) -> str:
+        body = block[1].strip()
+        try:
+            if not block[2]:
+                raise ValueError("</tool_call> is missing")
+            found.extend(_from_xml(chat, body, tools) if body[:1] == "<" else [_from_json(body)])
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            found.append(Malformed(str(error)))
+            return block[0]
+        return ""
+
+    return _TAGGED.sub(take, text), found
+
+
+def _bare(text: str) -> tuple[str, list[Call | Malformed]]:
+    found: list[Call | Malformed] = []
+    while _BARE.match(text):
+        text = text.lstrip()
+        try:
+            _, end = json.JSONDecoder().raw_decode(text)
+            found.append(_from_json(text[:end]))
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            found.append(Malformed(str(error)))
+            break
+        text = text[end:].lstrip(";, \n")
+    return text, found
+
+
+def _from_json(text: str) -> Call:
+    call = msgspec.json.decode(text)
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        raise ValueError('expected an object with "name" and "arguments"')
+    arguments = call.get("arguments", call.get("parameters", {}))
+    if isinstance(arguments, str):
+        arguments = msgspec.json.decode(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError("the arguments must be an object")
+    return Call(call["name"], arguments)
+
+
+def _from_xml(chat: Chat, text: str, tools: Tools) -> list[Call]:
+    # transformers' parser passes over markup that is left open.
+    if not _XML_CALL.fullmatch(text) or text.count("<parameter=") != text.count("</parameter>"):
+        raise ValueError("expected <function=NAME><parameter=NAME>VALUE</parameter></function>")
+    parsed = chat.tokenizer.parse_response(text, _XML, prefix="", tools=tools)
+    return [Call(**call["function"]) for call in parsed["calls"]]

@@ -1,0 +1,89 @@
+"""The `tools` workflow: the model calls Python functions until it replies without a call."""
+
+import asyncio
+import copy
+import json
+from contextlib import suppress
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from rollout.episode import Episode, LimitReached
+from rollout.workflows.faults import load_callable
+from rollout.workflows.threads import OwnThread
+from rollout.workflows.tool_calls import Call, Malformed
+from schemas.errors import InputError
+from schemas.messages import Message
+from schemas.section import Positive, Section
+
+KEY = "rollout.workflow_kwargs.tools"
+MOST_CALLS_AT_ONCE = 16
+
+
+class ToolsWorkflow:
+    class Options(Section, frozen=True):
+        tools: Annotated[list[str], Meta(min_length=1)]
+        timeout: Positive = 60.0
+
+    def __init__(self, options: Options) -> None:
+        self._timeout = options.timeout
+        self._functions: dict[str, Any] = {}
+        self._schemas: list[dict[str, Any]] = []
+        for reference in options.tools:
+            function = load_callable(reference, KEY)
+            self._schemas.append(_schema(function, reference))
+            if function.__name__ in self._functions:
+                raise InputError(f"{KEY}: two tools are named {function.__name__}.")
+            self._functions[function.__name__] = function
+
+    async def __call__(self, episode: Episode, row: dict[str, Any]) -> None:
+        messages = episode.prompt
+        slots = asyncio.Semaphore(MOST_CALLS_AT_ONCE)
+        with suppress(LimitReached):
+            while (turn := await episode.turn(messages, self._schemas)).calls:
+                results = await asyncio.gather(*(self._answer(call, slots) for call in turn.calls))
+                messages += [turn.message, *results]
+
+    async def _answer(self, call: Call | Malformed, slots: asyncio.Semaphore) -> Message:
+        if isinstance(call, Malformed):
+            return {"role": "tool", "content": f"Error: malformed tool call: {call.reason}"}
+        async with slots:
+            result = await self._run(call)
+        # A tokenizer refuses lone surrogates, which a tool that reads files may well return.
+        content = result.encode(errors="replace").decode()
+        return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": content}
+
+    async def _run(self, call: Call) -> str:
+        if call.name not in self._functions:
+            return f"Error: no tool is named {call.name!r}. Tools: {', '.join(self._functions)}."
+        deadline = asyncio.timeout(self._timeout)
+        try:
+            with OwnThread() as thread:
+                async with deadline:
+                    # A tool that changes its arguments must not change the history.
+                    arguments = copy.deepcopy(call.arguments)
+                    result = await thread.call(self._functions[call.name], **arguments)
+            if isinstance(result, dict | list):
+                return json.dumps(result, ensure_ascii=False, default=str)
+            return str(result)
+        except (Exception, SystemExit) as error:
+            if deadline.expired():
+                return f"Error: no result within {self._timeout:g} seconds."
+            return f"Error: {type(error).__name__}: {error}"
+
+
+def _schema(function: Any, reference: str) -> dict[str, Any]:
+    from transformers.utils import chat_template_utils as templates
+
+    try:
+        return dict(templates.get_json_schema(function))
+    except (
+        templates.DocstringParsingException,
+        templates.TypeHintParsingException,
+        AttributeError,
+        NameError,
+    ) as error:
+        raise InputError(
+            f"{KEY}: {reference}: {error} A tool is a function with type hints, and a docstring "
+            'that describes each parameter under "Args:".'
+        ) from None
