@@ -6,7 +6,7 @@ import socket
 import threading
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,14 @@ class Staging:
 
     def __init__(self, devices: list[str]) -> None:
         self.copies: dict[str, dict[str, torch.Tensor]] = {device: {} for device in devices}
+
+    @classmethod
+    def for_transport(cls, transport: str) -> Self:
+        """IPC needs a copy on each GPU that a server uses; those are the ones visible here."""
+        if transport == "gloo":
+            return cls(["cpu"])
+        gpus = torch.cuda.device_count() if transport == "ipc" else 1
+        return cls([f"cuda:{index}" for index in range(gpus)])
 
     def load(self, snapshot: Path) -> None:
         mapped = load_file(snapshot / WEIGHTS_FILE)

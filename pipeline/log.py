@@ -37,8 +37,11 @@ class Log:
         self._turn = asyncio.Lock()
         self._read_count = 1
 
-    async def begin(self, run_id: str, stamp: str) -> bool:
-        """Take over the run. False if Redis is behind the checkpoint with this stamp."""
+    async def begin(self, run_id: str, stamp: str) -> str:
+        """Take over the run. Says how Redis stands to the checkpoint with this stamp.
+
+        "intact": it has all that came after. "behind": it has not. "new": no learner has used it.
+        """
         found = await self.store.run("begin", self.incarnation, run_id, stamp)
         if found == b"foreign":
             raise InputError(
@@ -48,10 +51,10 @@ class Log:
         self._check(found)
         requeued = await self.store.redis.smembers(self.store.key("requeued"))
         self.requeued = {entry_id.decode() for entry_id in requeued}
-        return bool(found == b"intact")
+        return str(found.decode())
 
     async def rebuild(self, finished: Mapping[str, str], trained: int) -> None:
-        """Start the queue anew without the `finished` tasks, each given with why it failed or ""."""
+        """Start the queue anew without the `finished` tasks, which map to why they failed."""
         items = list(finished.items())
         for start in range(0, len(items), CHUNK_ROWS):
             chunk = dict(items[start : start + CHUNK_ROWS])

@@ -22,6 +22,10 @@ class Registry:
         records = await self.store.redis.hvals(self.store.key("servers"))
         return [decode(record, Server) for record in records]
 
+    async def server(self, url: str) -> Server:
+        record = await self.store.redis.hget(self.store.key("servers"), url)
+        return decode(record, Server) if record else Server(url, "down")
+
     async def set_server(self, server: Server) -> bool:
         """False, and no change, if it is ready with weights from before the newest learner's."""
         weights = server.weights if server.state == "ready" else None

@@ -89,9 +89,10 @@ class ScoringServer:
         self.capacity = capacity
         self.lease = lease
         self._worker = self._new_worker()
+        self._broken: asyncio.Future[None] = asyncio.Future()
 
     def _new_worker(self) -> _Worker:
-        arq.worker.log_redis_info = _skip_server_info  # type: ignore[attr-defined,assignment]
+        arq.worker.log_redis_info = _skip_server_info  # type: ignore[assignment]
         worker = _Worker(
             [arq.worker.func(self._score, name="score")],
             queue_name=self.store.key("scoring"),
@@ -121,24 +122,37 @@ class ScoringServer:
                 await asyncio.sleep(RETRY_PAUSE)
                 self._worker = self._new_worker()
 
-    async def keep_locks(self) -> None:
+    async def watch_jobs(self) -> None:
+        """Renews the running jobs' locks, and raises what went wrong in one."""
         while True:
             for job_id in list(self._worker.job_tasks):
                 key = in_progress_key_prefix + job_id
                 await self.store.redis.pexpire(key, int(self.lease * 1000))
-            await asyncio.sleep(self.lease / 4)
+            if (await asyncio.wait([self._broken], timeout=self.lease / 4))[0]:
+                self._broken.result()
 
     async def drain(self, timeout: float) -> None:
         self._worker.allow_pick_jobs = False
         if running := list(self._worker.tasks.values()):
             await asyncio.wait(running, timeout=timeout)
 
-    async def _score(self, context: dict[str, Any], data: bytes) -> None:
-        request: Request = decode(data, Request)
+    async def abandon(self) -> None:
+        """arq unlocks a cancelled job, so another scorer takes it at once."""
+        for task in self._worker.job_tasks.values():
+            task.cancel()
+        await self.drain(timeout=2)
+
+    async def _score(self, ctx: dict[str, Any], *args: Any, **_: Any) -> None:
+        request: Request = decode(args[0], Request)
         try:
-            result = Result(context["job_id"], await self.scoring(request.row, request.replies))
+            result = Result(ctx["job_id"], await self.scoring(request.row, request.replies))
         except TaskError as error:
-            result = Result(context["job_id"], error=str(error))
+            result = Result(ctx["job_id"], error=str(error))
+        except Exception as error:
+            # arq would log it and drop the job. The fault is this scorer's, so another takes over.
+            if not self._broken.done():
+                self._broken.set_exception(error)
+            raise arq.Retry from error
         key = self.store.key(f"scores:{request.caller}")
         async with self.store.redis.pipeline(transaction=False) as pipe:
             await pipe.rpush(key, encode(result)).expire(key, RESULT_SECONDS).execute()

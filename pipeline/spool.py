@@ -26,6 +26,8 @@ class Spool:
 
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
+        self.rows = self.unanswered = 0
+        """Counted by `fill`: all rows, and those with no answer."""
 
     def fill(self, rows: Iterable[Row]) -> None:
         """A row's id depends on its content alone, so the same file always gives the same ids."""
@@ -37,6 +39,8 @@ class Spool:
             data = encode(row)
             chunk.append((f"{digest}-{seen[digest]}", row.source, data))
             seen[digest] += 1
+            self.rows += 1
+            self.unanswered += row.answer is None
             size += len(data)
             if size > CHUNK_BYTES or len(chunk) == CHUNK_ROWS:
                 self._write(chunk)
@@ -53,6 +57,9 @@ class Spool:
         self.file.seek(0)
         while header := self.file.read(_LENGTH.size):
             yield decode(self.file.read(*_LENGTH.unpack(header)), Chunk)
+
+    def read(self) -> Iterator[Row]:
+        return (decode(row, Row) for chunk in self.chunks() for _, _, row in chunk)
 
     def ids_by_source(self) -> dict[str, list[str]]:
         ids = defaultdict(list)

@@ -17,7 +17,7 @@ from schemas.errors import InputError
 from schemas.imports import allow_imports_from
 
 REDIS_URL_VARIABLE = "ROLLSTREAM_REDIS_URL"
-_SECRET = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
+_SECRET = re.compile(r"(^|_)(token|(api|access)_?key|secret(_key)?|password)$", re.IGNORECASE)
 _KEYS = {section.name: section.type.__struct_fields__ for section in msgspec.structs.fields(Config)}
 
 

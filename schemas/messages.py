@@ -133,7 +133,9 @@ class Server(Struct):
     weights: Weights | None = None
     reason: str = ""
     failures: int = 0
-    """Weight updates in a row that failed."""
+    """Checks and weight updates in a row that failed."""
+    paused: float = 0.0
+    """Seconds that its last update kept it from generating."""
 
 
 Role = Literal["redis", "server", "rollout", "scorer", "learner", "syncer"]

@@ -2,21 +2,15 @@ import os
 
 import pytest
 
+from tests.support.needs import missing
 from tests.support.tiny import write_tiny_model
 
-pytest_plugins = ["tests.support.servers"]
+pytest_plugins = ["tests.support.servers", "tests.support.runs"]
 
 # Several processes share few cores, where torch's own threads only fight each other.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ.pop("ROLLSTREAM_REDIS_URL", None)
-
-
-def missing(what):
-    """Skip on a developer's machine. CI must have everything but a GPU."""
-    if os.environ.get("CI"):
-        pytest.fail(f"CI lacks {what}")
-    pytest.skip(f"needs {what}")
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,10 @@
 -- A learner takes over the run, which fences out all earlier ones.
 -- ARGV: incarnation, the run folder's id, the checkpoint's stamp
--- Returns 'foreign', 'fenced', 'behind' (Redis lacks the stamp) or 'intact'.
+-- Returns 'foreign', 'fenced', 'intact', or, where Redis lacks the stamp, 'behind' or 'new'.
 local owner = redis.call('HGET', state, 'owner')
 if owner and owner ~= ARGV[2] then return 'foreign' end
 if count('incarnation') > tonumber(ARGV[1]) then return 'fenced' end
 redis.call('HSET', state, 'owner', ARGV[2], 'incarnation', ARGV[1], 'call', 0, 'finished', 0)
 if redis.call('SISMEMBER', prefix .. 'stamps', ARGV[3]) == 1 then return 'intact' end
 redis.call('DEL', prefix .. 'restoring')
-return 'behind'
+return owner and 'behind' or 'new'

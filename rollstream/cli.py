@@ -1,0 +1,77 @@
+"""The command line's grammar. The commands themselves are imported only once one is chosen."""
+
+import argparse
+import sys
+from typing import NoReturn
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
+        prog="rollstream",
+        description="Fully asynchronous reinforcement learning for language models.",
+        epilog="Exit codes: 0 done, 2 bad input or config, 1 anything else.",
+    )
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, roles: tuple[str, ...] = ()) -> argparse.ArgumentParser:
+        each = commands.add_parser(name, help=summary, description=summary)
+        if roles:
+            each.add_argument("role", choices=roles)
+        each.add_argument("config", metavar="CONFIG", help="the run's TOML file")
+        each.add_argument(
+            "--set",
+            action="append",
+            default=[],
+            metavar="SECTION.KEY=VALUE",
+            help="override a setting with a TOML value or a bare string",
+        )
+        return each
+
+    def flag(each: argparse.ArgumentParser, name: str, summary: str) -> None:
+        each.add_argument(name, action="store_true", help=summary)
+
+    train = command("train", "run everything on this machine; again to resume")
+    flag(train, "--fresh", "archive the earlier run and start anew")
+
+    enqueue = command("enqueue", "add prompts to a run, live or not yet started")
+    enqueue.add_argument(
+        "files", nargs="*", metavar="FILE", help="a file, folder, glob, hf:ID:SUBSET:SPLIT, or -"
+    )
+    enqueue.add_argument("--epochs", type=_count, metavar="N", help="default: data.epochs")
+    flag(enqueue, "--close", "take no more prompts, and end when these are done")
+    flag(enqueue, "--dry-run", "print one task a line, and add nothing")
+    flag(enqueue, "--skip-invalid", "count bad rows instead of stopping at the first")
+
+    command("serve", "run inference servers and register them")
+    command("learner", "run the learner and its syncer")
+    command("worker", "run one rollout worker or scorer", roles=("rollout", "scorer"))
+
+    status = command("status", "say what a run is doing and what it waits for")
+    flag(status, "--json", "print one JSON object")
+    audit = command("audit", "account for every enqueued task")
+    flag(audit, "--json", "print one JSON object")
+    requeue = command("requeue", "give failed tasks another attempt")
+    requeue.add_argument("tasks", nargs="*", metavar="TASK_ID", help="default: all that failed")
+    flag(requeue, "--dry-run", "list the failed tasks with their reasons")
+    score = command("score", "try the reward on rows that have a `completion`")
+    score.add_argument("file", metavar="FILE")
+    return root
+
+
+def main() -> NoReturn:
+    arguments, unplaced = parser().parse_known_args()
+    # argparse drops the values of a `*` argument that come after an option.
+    listed = getattr(arguments, "files", getattr(arguments, "tasks", None))
+    if unplaced and (listed is None or any(each.startswith("--") for each in unplaced)):
+        parser().error(f"unrecognized arguments: {' '.join(unplaced)}")
+    if listed is not None:
+        listed += unplaced
+    from rollstream.commands import dispatch
+
+    sys.exit(dispatch(arguments))

@@ -1,0 +1,198 @@
+"""What each command does, and what it prints."""
+
+import importlib
+import logging
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import msgspec
+
+from learner.checkpoints import Checkpoints
+from pipeline.backlog import Backlog
+from pipeline.sources import read_records, read_rows, source_name, to_row
+from pipeline.sources.columns import PROMPTS, find
+from rollout.rewards import RewardPool
+from schemas.config import Config
+from schemas.data import DataConfig
+from schemas.errors import InputError, TaskError
+from schemas.loading import load_config
+from schemas.messages import Reply
+from workers import console, intake, launch, process
+from workers.audit import audit as audit_run
+from workers.evaluations import EVAL_FILE
+from workers.records import read_lines
+from workers.status import status_of
+
+log = logging.getLogger(__name__)
+
+
+def dispatch(arguments: Namespace) -> int:
+    async def main() -> int | None:
+        config = load_config(arguments.config, arguments.set)
+        try:
+            return await COMMANDS[arguments.command](config, arguments)
+        except BrokenPipeError:
+            # The reader, such as `head`, has all that it wants.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
+
+    if arguments.command in ("serve", "learner", "worker"):
+        process.log_to(logging.StreamHandler())
+    else:
+        process.log_to(console.BarSafeHandler(), "%(message)s")
+    return process.run(main())
+
+
+async def train(config: Config, arguments: Namespace) -> int:
+    return _report_end(config, await launch.train(config, fresh=arguments.fresh))
+
+
+async def learner(config: Config, arguments: Namespace) -> int:
+    return _report_end(config, await launch.learn(config))
+
+
+def _report_end(config: Config, finished: bool) -> int:
+    checkpoint = Checkpoints(config.folder).latest()
+    step = checkpoint.step if checkpoint else 0
+    if not finished:
+        _say(f"Stopped, with a checkpoint at step {step}. The same command resumes.")
+        return 1
+    evaluations = read_lines(config.folder / EVAL_FILE)
+    for line in evaluations[:1] + evaluations[1:][-1:]:
+        _say(console.describe_evaluation(line))
+    _say(f"Finished at step {step}. The model is in {config.folder / 'model'}")
+    return 0
+
+
+async def serve(config: Config, arguments: Namespace) -> None:
+    await launch.serve(config)
+
+
+async def worker(config: Config, arguments: Namespace) -> None:
+    config = launch.attached(config)
+    (config.folder / "logs").mkdir(parents=True, exist_ok=True)
+    process.log_to(
+        logging.FileHandler(config.folder / "logs" / f"{arguments.role}{launch.log_suffix()}.log")
+    )
+    await importlib.import_module(f"workers.{arguments.role}").main(config)
+
+
+async def enqueue(config: Config, arguments: Namespace) -> None:
+    if not arguments.files and not arguments.close:
+        raise InputError("Name a file to enqueue, or give --close.")
+    skipped = 0
+
+    def skip(error: InputError) -> None:
+        nonlocal skipped
+        if (skipped := skipped + 1) <= 5:
+            log.warning("Skipped: %s", error)
+
+    epochs = arguments.epochs or config.data.epochs
+    rows = read_rows(
+        _from_here(arguments.files), config.data, skip if arguments.skip_invalid else None
+    )
+    with intake.spooled(rows) as spool:
+        if arguments.dry_run:
+            for _ in range(epochs):
+                for row in spool.read():
+                    _print_json(row)
+        else:
+            added, known = await intake.enqueue(config, spool, epochs, close=arguments.close)
+            repeats = f"; the run had {known:,} already" if known else ""
+            _say(f"Enqueued {added:,} tasks{repeats}." + " The run is closed." * arguments.close)
+    if skipped:
+        log.warning("Skipped %d invalid rows.", skipped)
+    if spool.unanswered:
+        log.info("%d rows have no answer. data.answer_column names one.", spool.unanswered)
+
+
+async def status(config: Config, arguments: Namespace) -> None:
+    found = await status_of(config)
+    if arguments.json:
+        return _print_json(found)
+    queue = found.queue
+    _say(f"{config.run.name}: {found.state} at step {found.step}")
+    if found.waiting_on:
+        _say(f"Waiting on {found.waiting_on}")
+    if found.metrics:
+        _say(f"Last step: {console.describe_step(found.metrics)}")
+    if queue.enqueued:
+        _say(
+            f"Tasks: {queue.enqueued:,} enqueued, {queue.waiting:,} waiting, "
+            f"{queue.leased:,} in flight, {queue.failed:,} failed"
+        )
+    servers = {server.url: server for server in found.servers}
+    for each in found.processes:
+        _say(f"  {each.role:8} pid {each.pid} on {each.host}  {each.url or each.note}".rstrip())
+    for url, server in servers.items():
+        version = f", version {server.weights.label.version}" if server.weights else ""
+        _say(f"  {url}: {server.state}{version}  {server.reason}".rstrip())
+
+
+async def audit(config: Config, arguments: Namespace) -> int:
+    if not config.redis.url and not config.folder.exists():
+        raise InputError(f"There is no run in {config.folder}.")
+    async with intake.open_run(config) as store:
+        found = await audit_run(config, store)
+    if arguments.json:
+        _print_json(found)
+    else:
+        _say(
+            f"{found.enqueued} enqueued: {found.trained} trained, {found.filtered} filtered, "
+            f"{found.failed} failed, {found.pending} pending"
+        )
+        faults = {"lost": found.lost, "doubled": found.doubled, "too stale": found.too_stale}
+        for name, tasks in faults.items():
+            _say(f"{len(tasks)} {name} {' '.join(tasks[:10])}".rstrip())
+    return 0 if found.is_clean else 1
+
+
+async def requeue(config: Config, arguments: Namespace) -> None:
+    async with intake.open_run(config) as store:
+        failures = await Backlog(store).failures()
+        if unknown := set(arguments.tasks) - failures.keys():
+            raise InputError(f"Not a failed task of this run: {', '.join(sorted(unknown))}.")
+        if arguments.dry_run:
+            for task in arguments.tasks or failures:
+                _print_json({"task_id": task, "reason": failures[task]})
+        else:
+            _say(f"Requeued {len(await Backlog(store).retry_failed(arguments.tasks))} tasks.")
+
+
+async def score(config: Config, arguments: Namespace) -> int:
+    [source], failed = _from_here([arguments.file]), False
+    async with RewardPool(config) as pool:
+        for where, record in read_records(source):
+            column = next((key for key in record if key.strip().lower() == "completion"), None)
+            if column is None or not isinstance(completion := record.pop(column) or "", str):
+                raise InputError(f'{where}: expected a "completion" column with text.')
+            if find(record, (config.data.prompt_column, *PROMPTS)) is None:
+                record[config.data.prompt_column or "prompt"] = "(no prompt)"
+            row = to_row(record, config.data, source_name(source), where)
+            try:
+                _print_json((await pool.score(row, [Reply(completion)]))[0])
+            except TaskError as error:
+                failed = True
+                _print_json({"reward": None, "error": f"{where}: {error}"})
+    return int(failed)
+
+
+def _from_here(sources: list[str]) -> list[str]:
+    """Paths on the command line are relative to where it is typed, unlike those in a config."""
+    return DataConfig(train=sources).relative_to(Path.cwd()).train
+
+
+def _say(text: str) -> None:
+    print(process.printable(text), flush=True)
+
+
+def _print_json(value: object) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")
+
+
+COMMANDS = {
+    each.__name__: each
+    for each in (train, enqueue, serve, learner, worker, status, audit, requeue, score)
+}

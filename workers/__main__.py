@@ -1,0 +1,23 @@
+"""How the supervisor starts a role: `python -P -m workers ROLE`, with the config in a variable."""
+
+import importlib
+import logging
+import os
+import sys
+
+import msgspec
+
+from schemas.config import Config
+from schemas.imports import allow_imports_from
+from workers import process
+
+if __name__ == "__main__":
+    process.log_to(logging.StreamHandler())
+    config = msgspec.json.decode(os.environ[process.CONFIG_VARIABLE], type=Config)
+    role = importlib.import_module(f"workers.{sys.argv[1]}")
+    for folder in config.run.import_path:
+        allow_imports_from(folder)
+    code = process.run(role.main(config, *sys.argv[2:]))
+    sys.stdout.flush()
+    # A thread that is stuck in a collective must not keep the process alive.
+    os._exit(code)

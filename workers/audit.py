@@ -1,0 +1,84 @@
+"""Accounts for every enqueued task, from the learner's history and what Redis really holds."""
+
+from collections import Counter
+
+import msgspec
+
+from learner.checkpoints import HISTORY_FILE, Checkpoints
+from pipeline.log import START
+from pipeline.store import Store
+from schemas.config import Config
+from workers.records import Finished, checkpoint_history, read_history
+
+
+class Audit(msgspec.Struct):
+    enqueued: int
+    trained: int
+    filtered: int
+    failed: int
+    pending: int
+    lost: list[str]
+    """Enqueued, but neither finished nor anywhere in the queue."""
+    doubled: list[str]
+    """Trained or filtered more than once, or bound to be."""
+    too_stale: list[str]
+    """With a token in the loss that was older than `max_staleness`."""
+
+    @property
+    def is_clean(self) -> bool:
+        return not (self.lost or self.doubled or self.too_stale)
+
+
+async def audit(config: Config, store: Store) -> Audit:
+    """The checkpoint and the queue after it are the truth; the history past it may be replayed."""
+    checkpoints = Checkpoints(config.folder)
+    while True:
+        saved = checkpoints.latest()
+        try:
+            certain = read_history(checkpoint_history(config.folder, saved)) if saved else []
+        except FileNotFoundError:
+            if checkpoints.latest() == saved:
+                raise
+            continue
+        stamp, position = (saved.stamp, saved.position) if saved else ("", START)
+        intact, epochs, waiting, logged = await store.run("pending", stamp, position)
+        if checkpoints.latest() == saved:
+            break
+    file = config.folder / HISTORY_FILE
+    history = read_history(file.read_bytes()) if intact and file.exists() else certain
+    history = max(history, certain, key=len)
+    enqueued = {
+        f"{row.decode()}.{epoch}"
+        for row, count in zip(epochs[::2], epochs[1::2], strict=True)
+        for epoch in range(int(count))
+    }
+    queued = [task.decode() for task in waiting]
+    results = [(task.decode(), outcome != b"failed") for task, outcome in logged]
+    if not intact:
+        # The next learner will queue again whatever the checkpoint has not finished.
+        queued, results = list(enqueued - {each.task_id for each in certain}), []
+
+    known = {each.task_id for each in certain} | set(queued) | {task for task, _ in results}
+    promised = Counter(_completed(certain) + queued + [task for task, done in results if done])
+    outcomes = {each.task_id: each.outcome for each in history} | dict.fromkeys(queued, "pending")
+    enqueued |= outcomes.keys()
+    counts = Counter(outcomes.get(task, "pending") for task in enqueued & known)
+    return Audit(
+        enqueued=len(enqueued),
+        trained=counts["trained"],
+        filtered=counts["filtered"],
+        failed=counts["failed"],
+        pending=counts["pending"],
+        lost=sorted(enqueued - known),
+        doubled=sorted(
+            task for task, n in (promised | Counter(_completed(history))).items() if n > 1
+        ),
+        too_stale=[
+            each.task_id for each in history if (each.staleness or 0) > (each.max_staleness or 0)
+        ],
+    )
+
+
+def _completed(history: list[Finished]) -> list[str]:
+    """A failed task may be requeued, and so may stand in the history again."""
+    return [each.task_id for each in history if each.outcome != "failed"]

@@ -1,0 +1,134 @@
+"""A child process that cannot outlive its parent, with its output in a log file."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import psutil
+
+from schemas.config import Config
+from schemas.errors import InputError, RestartError, RollstreamError
+from workers.process import CONFIG_VARIABLE, VERDICT_VARIABLE, Verdict
+
+PYTHON = (sys.executable, "-P")
+TETHER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("tether.py")))
+
+
+def role_command(role: str, *args: str) -> list[str]:
+    return [*PYTHON, "-m", "workers", role, *args]
+
+
+def role_environment(config: Config) -> dict[str, str]:
+    """The config travels here, where its passwords reach neither a disk nor `ps`."""
+    return {CONFIG_VARIABLE: msgspec.json.encode(config).decode()}
+
+
+def free_port(host: str = "127.0.0.1") -> int:
+    with socket.create_server((host, 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+class Child:
+    """Leaving `async with` kills the child and everything that it started."""
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+        self.command = command
+        self.environment = environment
+        self.log = log
+        self.pid = 0
+        self.code: int | None = None
+
+    async def __aenter__(self) -> Self:
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        self._scratch = tempfile.TemporaryDirectory(prefix="rollstream-")
+        self._verdict = Path(self._scratch.name, "verdict")
+        environment = {"PYTHONUNBUFFERED": "1", **os.environ, **self.environment}
+        self._lifeline, theirs = socket.socketpair()
+        with theirs, self.log.open("ab") as log:
+            self._log_start = log.tell()
+            self._tether = subprocess.Popen(
+                [*TETHER, *self.command],
+                stdin=theirs.fileno(),
+                stdout=log,
+                stderr=log,
+                env=environment | {VERDICT_VARIABLE: str(self._verdict)},
+                start_new_session=True,
+            )
+        try:
+            while self._tether.poll() is None and not (tree := self.tree()):
+                await asyncio.sleep(0.01)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self.pid = self._tether.pid if self._tether.returncode is not None else tree[0].pid
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        tree = self.tree()
+        self._lifeline.shutdown(socket.SHUT_WR)
+        for process in tree:
+            with suppress(psutil.Error):
+                process.kill()
+        self._tether.send_signal(signal.SIGCONT)
+        # Our end reads as closed once every process that inherited the other end is gone.
+        self._lifeline.settimeout(10)
+        with suppress(OSError):
+            await asyncio.to_thread(self._lifeline.recv, 1)
+        self._tether.kill()
+        self._tether.wait()
+        self._lifeline.close()
+        self._scratch.cleanup()
+
+    def tree(self) -> list[psutil.Process]:
+        """The child, then its descendants."""
+        with suppress(psutil.Error):
+            if self._tether.poll() is None:
+                return psutil.Process(self._tether.pid).children(recursive=True)
+        return []
+
+    def is_stopped(self) -> bool:
+        with suppress(psutil.Error):
+            return any(process.status() == psutil.STATUS_STOPPED for process in self.tree())
+        return False
+
+    async def wait(self) -> int:
+        while (code := self._tether.poll()) is None:
+            await asyncio.sleep(0.05)
+        self.code = code
+        return code
+
+    async def end(self, how: signal.Signals, timeout: float) -> None:
+        """Ask it to end, and wait a while."""
+        self._tether.send_signal(how)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self.wait()
+
+    @property
+    def was_killed(self) -> bool:
+        return self.code in (128 + signal.SIGKILL, -signal.SIGKILL, 128 + signal.SIGTERM)
+
+    def error(self, name: str) -> RollstreamError:
+        """Why it ended. A RestartError if a new one might do better."""
+        with suppress(OSError, msgspec.DecodeError):
+            verdict = msgspec.json.decode(self._verdict.read_bytes(), type=Verdict)
+            if not verdict.final:
+                return RestartError(f"{name} failed: {verdict.message} (see {self.log})")
+            return (InputError if verdict.code == 2 else RollstreamError)(verdict.message)
+        if self.was_killed:
+            return RestartError(f"{name} was killed.")
+        with self.log.open("rb") as log:
+            log.seek(max(self._log_start, self.log.stat().st_size - 50_000))
+            lines = log.read().decode(errors="replace").strip().splitlines() or [""]
+        # A traceback's own last line is often only "see the cause above".
+        cause = next((line for line in lines if "Error: " in line), lines[-1]).strip()
+        return RestartError(f"{name} exited with code {self.code}: {cause:.500} (see {self.log})")

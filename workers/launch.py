@@ -1,0 +1,221 @@
+"""Starts a run's processes on this machine: all of them, or one role's."""
+
+import asyncio
+import logging
+import os
+import shutil
+import signal
+import socket
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
+
+from msgspec.structs import replace
+
+from learner.checkpoints import Checkpoints
+from learner.snapshots import snapshot_folder
+from pipeline.registry import Registry
+from pipeline.sources import read_rows, source_name
+from pipeline.spool import Spool
+from pipeline.store import Store, connect, reach
+from rollout.model_files import inspect_model
+from schemas.config import Config
+from schemas.errors import InputError
+from schemas.loading import concerns, to_toml
+from workers import console, intake, resume, services
+from workers.local_redis import LocalRedis, is_durable, live_url, own_redis
+from workers.locks import holder, lock_path, only_one
+from workers.placement import Placement, place, visible_gpus
+from workers.process import Heartbeat, background, on_signal, race
+from workers.status import FINISHED_FILE
+from workers.supervisor import Service, Supervisor
+
+log = logging.getLogger(__name__)
+
+
+def plan(config: Config) -> Placement:
+    return place(config, inspect_model(config.model), visible_gpus(), services.usable_cores())
+
+
+def attached(config: Config) -> Config:
+    """The config of a role that joins a run, with the address of the run's Redis."""
+    if url := live_url(config):
+        return replace(config, redis=replace(config.redis, url=url))
+    raise InputError(
+        f"No `rollstream train` is running in {config.folder}, and redis.url is not set. "
+        "Roles that start one by one need redis.url to meet at."
+    )
+
+
+def log_suffix() -> str:
+    """Tells apart the logs of roles that were started by hand."""
+    return f"-{socket.gethostname()}-{os.getpid()}"
+
+
+async def train(config: Config, *, fresh: bool = False, stop: asyncio.Event | None = None) -> bool:
+    """Everything on this machine. True if the run finished, False if it was stopped."""
+    if config.redis.url:
+        await reach(config.redis.url)
+    placement = plan(config)
+    async with AsyncExitStack() as stack:
+        data = stack.enter_context(_checked_data(config))
+        if fresh:
+            await _archive(config)
+        await stack.enter_async_context(_owning_folder(config, placement))
+        stop = stop or on_signal(signal.SIGINT, signal.SIGTERM)
+        supervisor = await stack.enter_async_context(Supervisor(config.run, config.folder / "logs"))
+        redis = None if config.redis.url else await _start_redis(config, supervisor, stack)
+        config = attached(placement.config)
+        placement = Placement(config, placement.learner_gpus, placement.replicas)
+        store = await stack.enter_async_context(_connected(config))
+        learner = services.LearnerService(placement, store, data)
+        pool = [
+            *services.workers(config, "rollout", config.rollout.workers),
+            *services.workers(config, "scorer", config.reward.workers),
+        ]
+        rest = [services.syncer(placement), *services.servers(placement, store)]
+        logs = [supervisor.log_file(each) for each in (learner, *pool, *rest)]
+        loops = [
+            console.show_progress(config, store),
+            *([_beat_for(redis, config, store)] if redis else []),
+        ]
+        async with background(*loops, console.relay_logs(logs, everything=False)):
+            await _supervise(supervisor, store, stop, [learner, *pool], rest)
+    return (config.folder / FINISHED_FILE).exists()
+
+
+async def learn(config: Config) -> bool:
+    """The learner's ranks on this machine and, on its first machine, the syncer."""
+    config = attached(config)
+    async with AsyncExitStack() as stack:
+        store = await stack.enter_async_context(_connected(config))
+        placement, leads = plan(config), config.learner.node_rank == 0
+        data = stack.enter_context(_checked_data(config))
+        if leads:
+            await stack.enter_async_context(_owning_folder(config, placement))
+        suffix = "" if leads else f"-node-{config.learner.node_rank}"
+        learner = services.LearnerService(placement, store, data)
+        await _run_role(config, store, suffix, [learner], [services.syncer(placement)] * leads)
+    return (config.folder / FINISHED_FILE).exists()
+
+
+async def serve(config: Config) -> None:
+    config = attached(config)
+    async with _connected(config) as store:
+        # Run by hand, it serves even where `train` is told to start no server of its own.
+        inference = replace(config.inference, urls=[], replicas=config.inference.replicas or None)
+        servers = services.servers(plan(replace(config, inference=inference)), store)
+        for server in servers:
+            server.drains = True
+        await _run_role(config, store, log_suffix(), servers, [])
+
+
+async def _run_role(
+    config: Config, store: Store, suffix: str, first: Sequence[Service], rest: Sequence[Service]
+) -> None:
+    stop = on_signal(signal.SIGINT, signal.SIGTERM)
+    async with Supervisor(config.run, config.folder / "logs", suffix) as supervisor:
+        logs = [supervisor.log_file(each) for each in (*first, *rest)]
+        async with background(console.relay_logs(logs, everything=True)):
+            await _supervise(supervisor, store, stop, first, rest)
+
+
+async def _supervise(
+    supervisor: Supervisor,
+    store: Store,
+    stop: asyncio.Event,
+    first: Sequence[Service],
+    rest: Sequence[Service],
+) -> None:
+    """Until the work is done, fails or is stopped. `first` end first, while `rest` still serve."""
+    supervisor.start(*first, *rest)
+    try:
+        await race(supervisor.wait(), stop.wait(), console.count_steps(store, supervisor))
+    finally:
+        if stop.is_set():
+            log.info("Stopping. A second Ctrl-C does not wait.")
+        stop.clear()
+        await race(supervisor.stop(*first), stop.wait())
+        await supervisor.stop(*rest)
+
+
+def _connected(config: Config) -> AbstractAsyncContextManager[Store]:
+    return connect(config.redis.url, config.run.name, config.redis.timeout)
+
+
+@contextmanager
+def _checked_data(config: Config) -> Iterator[Spool]:
+    for _ in read_rows(config.data.eval, config.data):
+        pass
+    with intake.spooled(read_rows(config.data.train, config.data)) as data:
+        if config.data.train:
+            _check_source_names(config)
+        yield data
+
+
+def _check_source_names(config: Config) -> None:
+    """Only a warning, since `enqueue` may yet bring a source of that name."""
+    known = {source_name(source) for source in config.data.train + config.data.eval}
+    named = {*config.data.weights, *(s for p in config.reward.parts.values() for s in p.sources)}
+    for name in sorted(named - known):
+        log.warning("No source is named %r. The sources are: %s.", name, ", ".join(sorted(known)))
+
+
+@asynccontextmanager
+async def _owning_folder(config: Config, placement: Placement) -> AsyncIterator[None]:
+    async with only_one(config.folder, "supervisor"):
+        if checkpoint := Checkpoints(config.folder).latest():
+            resume.refuse_changes(config, checkpoint)
+            log.info("Resuming %s from step %d.", config.folder, checkpoint.step)
+        for concern in concerns(config):
+            log.warning("%s", concern)
+        log.info("%s", placement)
+        (config.folder / FINISHED_FILE).unlink(missing_ok=True)
+        (config.folder / "config.toml").write_text(to_toml(config), encoding="utf-8")
+        try:
+            yield
+        finally:
+            snapshots = snapshot_folder(config.folder, placement.config.inference.transport)
+            shutil.rmtree(snapshots, ignore_errors=True)
+
+
+async def _start_redis(config: Config, supervisor: Supervisor, stack: AsyncExitStack) -> LocalRedis:
+    if not is_durable(config):
+        log.warning("No redis-server on PATH: using fakeredis, so the queue is not durable.")
+    while not (
+        redis := await stack.enter_async_context(own_redis(config, supervisor, shared=True))
+    ):
+        log.info("Waiting for another command to finish with this run's Redis.")
+        await asyncio.sleep(1)
+    return redis
+
+
+async def _beat_for(redis: LocalRedis, config: Config, store: Store) -> None:
+    while True:
+        await Heartbeat(store, config.run.lease, "redis", redis.pid).beat()
+        await asyncio.sleep(min(1, config.run.lease / 4))
+
+
+async def _archive(config: Config) -> None:
+    """Sets the run aside under a dated name, in Redis and on disk. Nothing is deleted."""
+    for role in ("supervisor", "learner", "redis"):
+        if other := holder(lock_path(config.folder, role)):
+            raise InputError(f"The run is live (process {other[0]} on {other[1]}). Stop it first.")
+    when = time.strftime("%Y%m%d-%H%M%S")
+    if config.redis.url:
+        async with _connected(config) as store:
+            if any(each.role == "learner" for each in await Registry(store).processes()):
+                raise InputError("A learner is running under this run.name. Stop it first.")
+            if set(await store.counters()) != {"format"}:
+                await store.rename(f"{config.run.name}-{when}")
+                log.info("The old run's queue is now named %s-%s.", config.run.name, when)
+    if config.folder.exists():
+        if not (config.folder / "locks").exists() and any(config.folder.iterdir()):
+            raise InputError(f"--fresh would move {config.folder}, which is not a run folder.")
+        archive = config.folder.rename(f"{config.folder}-{when}")
+        log.info("The old run is now in %s.", archive)

@@ -1,0 +1,215 @@
+"""The learner, one process for each rank. Rank 0 reads the log, and the others follow it."""
+
+import asyncio
+import logging
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from learner.batch import Batch, is_usable, prepare
+from pipeline.batches import BatchReader, Cut
+from pipeline.log import newest_weights
+from pipeline.registry import Registry
+from pipeline.store import Store, connect
+from schemas.config import Config
+from schemas.messages import Label
+from workers import resume
+from workers.evaluations import Evaluations
+from workers.locks import only_one
+from workers.process import Heartbeat, background, cancel, on_signal, race
+from workers.progress import Progress
+from workers.records import summarise
+from workers.status import FINISHED_FILE, WAITING_FOR_BATCH
+from workers.symptoms import Symptoms
+from workers.training import Training, claim_network_identity
+
+log = logging.getLogger(__name__)
+
+
+class Ready(NamedTuple):
+    cut: Cut
+    batch: Batch | None
+    """None if the cut has no group to train."""
+
+
+class Learner:
+    def __init__(
+        self, config: Config, progress: Progress, training: Training, heartbeat: Heartbeat
+    ) -> None:
+        self.config = config
+        self.progress = progress
+        self.training = training
+        self.heartbeat = heartbeat
+        self.log = progress.log
+        self.evaluations = Evaluations(config)
+        self._seconds: dict[str, float] = {}
+        self._last_step_ended = time.monotonic()
+
+    async def run(self, stop: asyncio.Event) -> None:
+        progress = self.progress
+        self.symptoms = Symptoms(self.config, await self.log.tail())
+        self.reader = BatchReader(self.log, progress.position, self.symptoms.observe_entry)
+        if progress.step:
+            await self.training.call("load", progress.checkpoints.path(progress.step))
+        await self._replay(stop)
+        if stop.is_set():
+            return
+        await self._publish()
+        if not progress.step:
+            await self._evaluate(stop)
+        await self._train(stop)
+        await self._checkpoint(self.config)
+        if stop.is_set():
+            return
+        with self._doing("writing the model"):
+            await self.training.export(self.config.folder / "model")
+        await self._evaluate(stop)
+        if not stop.is_set():
+            (self.config.folder / FINISHED_FILE).touch()
+            await self.log.finish()
+
+    async def _replay(self, stop: asyncio.Event) -> None:
+        """Train again what an earlier learner published after the checkpoint, as it did."""
+        progress = self.progress
+        published = await newest_weights(self.log.store)
+        config = resume.for_replay(self.config, progress.saved)
+        await self.training.call("configure", config)
+        while published and progress.step < published.label.version:
+            if stop.is_set():
+                return
+            if self._is_done(progress.step):
+                break
+            ready = await self._next(config, progress.step, wait=0)
+            if ready is None or not ready.cut.entries:
+                break
+            await self._step(config, ready, publish=False)
+        self.reader = BatchReader(self.log, progress.position, self.symptoms.observe_entry)
+        await self.training.call("configure", self.config)
+        if resume.settings_of(self.config) != progress.saved.settings:
+            await self._checkpoint(self.config)
+
+    async def _train(self, stop: asyncio.Event) -> None:
+        async def prefetch(version: int) -> Ready | None:
+            while not self._is_done(version):
+                if ready := await self._next(self.config, version, wait=0.25):
+                    return ready if ready.cut.entries else None
+            return None
+
+        self._seconds, self._last_step_ended = {}, time.monotonic()
+        upcoming = asyncio.create_task(prefetch(self.progress.step))
+        try:
+            while not stop.is_set():
+                with self._doing(WAITING_FOR_BATCH, "wait"):
+                    ready = await race(upcoming, stop.wait())
+                if not isinstance(ready, Ready):
+                    return
+                upcoming = asyncio.create_task(prefetch(self.progress.step + bool(ready.batch)))
+                await self._step(self.config, ready, publish=True)
+        finally:
+            await cancel(upcoming)
+
+    async def _next(self, config: Config, version: int, wait: float) -> Ready | None:
+        settings, ranks = config.learner, self.training.ranks
+        cut = await self.reader.poll(
+            settings.groups_per_step,
+            lambda group: is_usable(group, version, settings.max_staleness),
+            wait,
+        )
+        if cut is None or not cut.groups:
+            return Ready(cut, None) if cut else None
+        packs = ranks.trainer.packs
+        return Ready(
+            cut, await asyncio.to_thread(prepare, cut.groups, version, settings, ranks.size, packs)
+        )
+
+    async def _step(self, config: Config, ready: Ready, *, publish: bool) -> None:
+        progress, (cut, batch) = self.progress, ready
+        step = progress.step + 1
+        recording = asyncio.to_thread(progress.records.write_entries, cut, step, config)
+        if batch is None:
+            await recording
+            return progress.advance(cut)
+        with self._doing(f"{'training' if publish else 'replaying'} step {step}", "train"):
+            await self._have_gpus()
+            trained, _ = await asyncio.gather(
+                self.training.call("step", shares=batch.shares), recording
+            )
+        progress.advance(cut)
+        if publish:
+            await self._publish()
+        self._report(summarise(cut) | batch.metrics | trained)
+        if progress.is_checkpoint_due(config):
+            await self._checkpoint(config)
+
+    async def _have_gpus(self) -> None:
+        if self.config.inference.sleep:
+            await self.log.ask_servers_to_sleep()
+            registry = Registry(self.log.store)
+            while any(each.state in ("ready", "updating") for each in await registry.servers()):
+                await asyncio.sleep(0.02)
+
+    async def _publish(self) -> None:
+        progress, settings = self.progress, self.config.learner
+        with self._doing("publishing the weights", "publish"):
+            await self.training.snapshot(Label(self.log.incarnation, progress.step))
+            if self.config.inference.sleep:
+                await self.training.call("release")
+            window = (settings.run_ahead + 1) * settings.groups_per_step
+            await self.log.publish(progress.step, progress.trained, window)
+
+    async def _checkpoint(self, config: Config) -> None:
+        with self._doing("writing a checkpoint", "checkpoint"):
+            await self.progress.checkpoint(config, self.training)
+
+    async def _evaluate(self, stop: asyncio.Event) -> None:
+        with self._doing(f"evaluating step {self.progress.step}", "eval"):
+            label = Label(self.log.incarnation, self.progress.step)
+            await race(self.evaluations.run(label), stop.wait())
+
+    def _report(self, metrics: dict[str, float]) -> None:
+        now = time.monotonic()
+        seconds, self._last_step_ended = now - self._last_step_ended, now
+        line = {"step": self.progress.step, "time": time.time(), **metrics}
+        line |= {"tokens_per_second": metrics["trained_tokens"] / seconds, "step_seconds": seconds}
+        for part in ("wait", "train", "publish", "checkpoint", "eval"):
+            line[f"{part}_seconds"] = self._seconds.pop(part, 0.0)
+        self.progress.records.write_metrics(line)
+        log.info("Step %d: reward %.3f.", line["step"], line["reward_mean"])
+        self.symptoms.observe_step(line)
+
+    def _is_done(self, version: int) -> bool:
+        return self.config.run.steps is not None and version >= self.config.run.steps
+
+    @contextmanager
+    def _doing(self, note: str, timed_as: str = "other") -> Iterator[None]:
+        self.heartbeat.process.note, began = note, time.monotonic()
+        yield
+        self._seconds[timed_as] = self._seconds.get(timed_as, 0) + time.monotonic() - began
+
+
+async def _lead(config: Config, store: Store, heartbeat: Heartbeat) -> None:
+    stop = on_signal(signal.SIGTERM, signal.SIGINT)
+    async with only_one(config.folder, "learner"):
+        heartbeat.process.note = "loading the model"
+        progress = await Progress.take_over(config, store)
+        training = await race(Training.start(config), stop.wait())
+        if stop.is_set():
+            return
+        async with background(training.keep_ranks_waiting()):
+            await Learner(config, progress, training, heartbeat).run(stop)
+        await training.on_thread(training.ranks.stop)
+
+
+async def main(config: Config) -> None:
+    claim_network_identity()
+    async with connect(config.redis.url, config.run.name, config.redis.timeout) as store:
+        heartbeat = Heartbeat(store, config.run.lease, "learner")
+        async with background(heartbeat.run()):
+            if os.environ.get("RANK", "0") == "0":
+                await _lead(config, store, heartbeat)
+            else:
+                training = await Training.start(config)
+                await training.on_thread(training.ranks.follow)

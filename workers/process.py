@@ -1,0 +1,157 @@
+"""What every process shares: logging, signals, its heartbeat, and how it ends."""
+
+import asyncio
+import errno
+import logging
+import os
+import re
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import AsyncIterator, Awaitable, Coroutine
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import uvloop
+from redis.exceptions import RedisError
+
+from pipeline.registry import Registry
+from pipeline.store import Store, explain
+from schemas.errors import InputError, RestartError, RollstreamError
+from schemas.messages import Process, Role
+
+T = TypeVar("T")
+
+CONFIG_VARIABLE = "ROLLSTREAM_RESOLVED_CONFIG"
+VERDICT_VARIABLE = "ROLLSTREAM_VERDICT_FILE"
+LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
+OUR_LOGGERS = ("pipeline", "rollout", "learner", "workers", "rollstream")
+
+
+class Verdict(msgspec.Struct):
+    """Why a child ended, for its supervisor. torchrun hides the exit codes of its ranks."""
+
+    message: str
+    code: int
+    final: bool
+
+
+def printable(text: str) -> str:
+    """Keeps users' text from sending escape codes to a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def log_to(handler: logging.Handler, format: str = LOG_FORMAT) -> None:
+    handler.setFormatter(_Formatter(format))
+    for name in OUR_LOGGERS:
+        logging.getLogger(name).addHandler(handler)
+        logging.getLogger(name).setLevel(logging.INFO)
+
+
+def run(main: Coroutine[Any, Any, int | None]) -> int:
+    """Runs a process's coroutine. Returns its exit code, having printed why if it failed."""
+    try:
+        return uvloop.run(main) or 0
+    except KeyboardInterrupt:
+        return 1
+    except BaseException as raised:
+        error = _explained(first_error(raised))
+    if isinstance(error, RollstreamError):
+        code = 2 if isinstance(error, InputError) else 1
+        verdict = Verdict(str(error), code, final=not isinstance(error, RestartError))
+    else:
+        traceback.print_exception(error)
+        verdict = Verdict(repr(error), 1, final=False)
+    with suppress(OSError):
+        if VERDICT_VARIABLE in os.environ:
+            # The first rank to fail knows the cause; the others only see that it is gone.
+            with Path(os.environ[VERDICT_VARIABLE]).open("xb") as file:
+                file.write(msgspec.json.encode(verdict))
+        print(f"rollstream: {printable(verdict.message)}", file=sys.stderr, flush=True)
+    return verdict.code
+
+
+def first_error(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def _explained(error: BaseException) -> BaseException:
+    if isinstance(error, RedisError):
+        return explain(error) or RestartError(f"Redis failed: {error}")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return RollstreamError(
+            f"The disk is full: {error}. The last checkpoint is whole; make room and start again."
+        )
+    if isinstance(error, PermissionError | NotADirectoryError | FileExistsError):
+        return InputError(f"Cannot use {error.filename}: {error.strerror}.")
+    return error
+
+
+def on_signal(*signals: signal.Signals) -> asyncio.Event:
+    event = asyncio.Event()
+    for each in signals:
+        asyncio.get_running_loop().add_signal_handler(each, event.set)
+    return event
+
+
+async def race(*awaitables: Awaitable[Any]) -> Any:
+    """The result or error of the first to end. The others are cancelled, and awaited."""
+    tasks = [asyncio.ensure_future(each) for each in awaitables]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
+    finally:
+        await cancel(*tasks)
+
+
+async def cancel(*tasks: asyncio.Future[Any]) -> None:
+    # More than once, because on Python 3.11 `wait_for`, which libraries use, can swallow one.
+    while pending := [task for task in tasks if not task.done()]:
+        for task in pending:
+            task.cancel()
+        await asyncio.wait(pending, timeout=15)
+    for task in tasks:
+        if not task.cancelled():
+            task.exception()
+
+
+@asynccontextmanager
+async def background(*loops: Coroutine[Any, Any, Any]) -> AsyncIterator[None]:
+    """Runs endless loops beside the block. An error in one ends the block with that error."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(loop) for loop in loops]
+            yield
+            await cancel(*tasks)
+    except BaseExceptionGroup as errors:
+        raise first_error(errors) from None
+
+
+class Heartbeat:
+    def __init__(self, store: Store, lease: float, role: Role, pid: int | None = None) -> None:
+        self.registry = Registry(store)
+        self.lease = lease
+        self.process = Process(role, pid or os.getpid(), socket.gethostname())
+
+    async def beat(self) -> None:
+        await self.registry.beat(self.process, self.lease)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self.beat()
+                await asyncio.sleep(min(1, self.lease / 4))
+        finally:
+            with suppress(RedisError, TimeoutError):
+                async with asyncio.timeout(1):
+                    await self.registry.beat(self.process, 0)

@@ -1,0 +1,189 @@
+"""What the learner writes about each step: metrics, rollouts, and the history of tasks.
+
+A checkpoint notes how long these files were. Resuming cuts them back to that, and the replay
+writes the rest again, so nothing is recorded twice.
+"""
+
+import os
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import msgspec
+import orjson
+
+from learner.batch import oldest_age
+from learner.checkpoints import HISTORY_FILE, Checkpoint, Checkpoints
+from pipeline.batches import Cut, Outcome
+from schemas.config import Config
+from schemas.messages import NOT_SAMPLED, Failure, Group, Segment, Trajectory
+
+METRICS_FILE = "metrics.jsonl"
+
+
+class Finished(msgspec.Struct, omit_defaults=True):
+    """A line of the history: a task that the learner is done with."""
+
+    task_id: str
+    outcome: Outcome
+    step: int
+    staleness: int | None = None
+    """Age of the oldest token that reached the loss."""
+    max_staleness: int | None = None
+    reason: str = ""
+
+
+def read_history(data: bytes) -> list[Finished]:
+    return msgspec.json.Decoder(Finished).decode_lines(data[: data.rfind(b"\n") + 1])
+
+
+def checkpoint_history(run_folder: Path, checkpoint: Checkpoint) -> bytes:
+    file = Checkpoints(run_folder).path(checkpoint.step) / HISTORY_FILE
+    return file.read_bytes()[: checkpoint.file_sizes.get(HISTORY_FILE, 0)]
+
+
+def rollouts_file(step: int) -> str:
+    return f"rollouts/step-{step:06d}.jsonl"
+
+
+class Records:
+    def __init__(self, run_folder: Path) -> None:
+        self.folder = run_folder
+        self.history = run_folder / HISTORY_FILE
+
+    def sizes(self, step: int) -> dict[str, int]:
+        """Entries after the last batch are recorded under the next step, which may never come."""
+        files = (METRICS_FILE, HISTORY_FILE, rollouts_file(step + 1))
+        return {
+            name: (self.folder / name).stat().st_size
+            for name in files
+            if (self.folder / name).exists()
+        }
+
+    def rewind(self, checkpoint: Checkpoint) -> None:
+        self.history.write_bytes(checkpoint_history(self.folder, checkpoint))
+        later = [
+            path
+            for path in self.folder.glob("rollouts/step-*.jsonl")
+            if int(path.stem.removeprefix("step-")) > checkpoint.step
+        ]
+        for path in [self.folder / METRICS_FILE, *later]:
+            size = checkpoint.file_sizes.get(str(path.relative_to(self.folder)), 0)
+            if not size:
+                path.unlink(missing_ok=True)
+            elif path.exists():
+                os.truncate(path, min(size, path.stat().st_size))
+
+    def write_entries(self, cut: Cut, step: int, config: Config) -> None:
+        limit = config.learner.max_staleness
+        history = []
+        for outcome, entry in cut.entries:
+            line = Finished(entry.task_id, outcome, step)
+            if isinstance(entry, Failure):
+                line.reason = entry.reason
+            elif outcome == "trained":
+                line.staleness, line.max_staleness = oldest_age(entry, step - 1, limit), limit
+            if outcome != "requeued":
+                history.append(line)
+        self._append(HISTORY_FILE, history)
+        if (detail := config.run.save_rollouts) != "off":
+            lines = (line for each in cut.entries for line in _rollouts(*each, step, detail))
+            self._append(rollouts_file(step), lines)
+
+    def write_metrics(self, metrics: dict[str, Any]) -> None:
+        self._append(METRICS_FILE, [metrics])
+
+    def _append(self, name: str, lines: Iterable[object]) -> None:
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
+        with path.open("ab") as file:
+            file.write(msgspec.json.Encoder().encode_lines(lines))
+
+
+def summarise(cut: Cut) -> dict[str, Any]:
+    """A batch's rewards and lengths. Requeued groups are left out: their tasks come again."""
+    by_source: dict[str, list[Trajectory]] = defaultdict(list)
+    for outcome, entry in cut.entries:
+        if isinstance(entry, Group) and outcome != "requeued":
+            by_source[entry.row.source] += entry.trajectories
+    trajectories = [each for source in by_source.values() for each in source]
+    parts = defaultdict(list)
+    for trajectory in trajectories:
+        for name, value in trajectory.rewards.items():
+            parts[name].append(value)
+    outcomes = Counter(outcome for outcome, _ in cut.entries)
+    return {
+        **_means(trajectories),
+        **{
+            f"{name}_groups": outcomes[name]
+            for name in ("trained", "filtered", "requeued", "failed")
+        },
+        "rewards": {name: fmean(values) for name, values in parts.items()},
+        "sources": {
+            name: _means(each) | {"replies": len(each)} for name, each in by_source.items()
+        },
+    }
+
+
+def _means(trajectories: list[Trajectory]) -> dict[str, float]:
+    return {
+        "reward_mean": fmean(each.reward for each in trajectories),
+        "reply_tokens_mean": fmean(each.tokens for each in trajectories),
+        "truncated_share": fmean(each.truncated for each in trajectories),
+    }
+
+
+def _rollouts(
+    outcome: Outcome, entry: Group | Failure, step: int, detail: str
+) -> Iterator[dict[str, Any]]:
+    row = entry.row
+    common = {"task_id": entry.task_id, "step": step, "outcome": outcome, "source": row.source}
+    common |= {"prompt": row.prompt, "answer": row.answer}
+    if isinstance(entry, Failure):
+        yield common | {"completion": None, "reward": None, "reason": entry.reason}
+        return
+    for each in entry.trajectories:
+        line = common | {"completion": each.completion, "reward": each.reward}
+        line |= {"rewards": each.rewards, "tokens": each.tokens, "truncated": each.truncated}
+        if each.messages:
+            line["messages"] = each.messages
+        yield line | _tokens(each.segments) if detail == "tokens" else line
+
+
+def _tokens(segments: list[Segment]) -> dict[str, list[Any]]:
+    """The segments one after another, with a value for every token."""
+    token_ids: list[int] = []
+    logprobs: list[float] = []
+    versions: list[int] = []
+    starts = []
+    for segment in segments:
+        starts.append(len(token_ids))
+        token_ids += array("i", segment.token_ids)
+        logprobs += [0.0] * segment.start + array("f", segment.logprobs).tolist()
+        versions += [NOT_SAMPLED] * segment.start + array("i", segment.versions).tolist()
+    return {
+        "token_ids": token_ids,
+        "loss_mask": [int(version != NOT_SAMPLED) for version in versions],
+        "logprobs": logprobs,
+        "versions": versions,
+        "segment_starts": starts,
+    }
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The complete lines of a JSONL file that may be growing, or may not exist yet."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    return [orjson.loads(line) for line in lines]
+
+
+def last_line(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - (1 << 18)))
+            lines = file.read().split(b"\n")
+        return dict(orjson.loads(lines[-2]))
+    except (FileNotFoundError, IndexError, orjson.JSONDecodeError):
+        return {}

@@ -1,0 +1,61 @@
+"""Which settings a run may change when it resumes, and which ones a replay must use."""
+
+import os
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from learner.checkpoints import Checkpoint
+from schemas.config import Config
+from schemas.errors import InputError
+from schemas.learner import LearnerConfig
+
+# The checkpoint's weights, and the rollouts that wait in the log, only make sense under these.
+FIXED = {
+    "run": ("seed",),
+    "model": ("path", "revision", "chat_template", "chat_template_kwargs"),
+    "rollout": ("group_size", "temperature", "top_p", "top_k"),
+}
+
+# These say how the learner uses its machines. The others decide what a step computes.
+_MECHANICS = {
+    *("ranks", "gpus", "nodes", "rendezvous", "node_rank", "timeout", "run_ahead"),
+    *("pack_tokens", "compile", "activation_checkpointing", "offload_optimizer"),
+    *("checkpoint_every", "keep_checkpoints", "max_log_mib"),
+}
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """What a checkpoint keeps of the config."""
+    tables = msgspec.json.decode(msgspec.json.encode(config))
+    settings = {name: {key: tables[name][key] for key in keys} for name, keys in FIXED.items()}
+    settings["run"]["dir"] = config.run.dir
+    settings["learner"] = {k: v for k, v in tables["learner"].items() if k not in _MECHANICS}
+    return settings
+
+
+def refuse_changes(config: Config, checkpoint: Checkpoint) -> None:
+    before, now = checkpoint.settings, settings_of(config)
+    for section, keys in FIXED.items():
+        for key in keys:
+            old, new = before[section].get(key, now[section][key]), now[section][key]
+            if old == new or (key == "path" and _moved_together(before, now)):
+                continue
+            raise InputError(
+                f"{section}.{key} cannot change when a run resumes: it was {old!r:.200} and is "
+                f"now {new!r:.200}. Put it back, or start again with `train --fresh`."
+            )
+
+
+def _moved_together(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    old, new = (
+        os.path.relpath(each["model"]["path"], each["run"]["dir"]) for each in (before, now)
+    )
+    return old == new
+
+
+def for_replay(config: Config, checkpoint: Checkpoint) -> Config:
+    mechanics = {key: getattr(config.learner, key) for key in _MECHANICS}
+    learner = msgspec.convert(checkpoint.settings["learner"] | mechanics, LearnerConfig)
+    return replace(config, learner=learner)

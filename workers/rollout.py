@@ -1,0 +1,138 @@
+"""The rollout worker: claims tasks, samples and scores a group for each, and logs it."""
+
+import asyncio
+import faulthandler
+import gc
+import logging
+import signal
+from contextlib import suppress
+
+from pipeline.leases import MAX_LOST_ATTEMPTS, Lease, Leases
+from pipeline.store import Store, connect
+from rollout.groups import GroupSampler
+from schemas.config import Config
+from schemas.errors import TaskError
+from schemas.messages import Failure, Group, Row
+from workers.process import Heartbeat, background, cancel, on_signal, race
+from workers.sampling import import_transformers_without_torch, open_sampler
+
+# Few enough that workers which wake together each get a part of a newly admitted batch.
+CLAIM_AT_ONCE = 16
+
+log = logging.getLogger(__name__)
+
+
+class RolloutWorker:
+    def __init__(self, config: Config, store: Store, sampler: GroupSampler) -> None:
+        self.config = config
+        self.store = store
+        self.sampler = sampler
+        self.leases = Leases(store, config.run.lease)
+        self.held: dict[bytes, tuple[Lease, asyncio.Task[None]]] = {}
+        self._draining = False
+        self._wake = asyncio.Event()
+
+    async def run(self, drain: asyncio.Event, stop: asyncio.Event) -> None:
+        """After `drain`, finishes what it holds. After `stop`, hands it back at once."""
+        async with asyncio.TaskGroup() as self._attempts:
+            async with background(self._claim(), self._renew(), self._watch_events()):
+                await race(self._drain_after(drain), stop.wait())
+            unfinished = list(self.held)
+            await cancel(*(attempt for _, attempt in self.held.values()))
+        await self.leases.release(unfinished)
+
+    async def _roll_out(self, lease: Lease) -> None:
+        task = lease.task
+        row = Row(task.row.prompt, task.row.answer, source=task.row.source)
+        entry: Group | Failure
+        try:
+            if lease.lost_attempts >= MAX_LOST_ATTEMPTS:
+                raise TaskError(
+                    f"Set aside: {lease.lost_attempts} workers crashed or hung while they ran it."
+                )
+            entry = self._judged(Group(task.id, row, await self.sampler.sample(task)))
+        except TaskError as error:
+            log.info("Task %s failed: %s", task.id, error)
+            entry = Failure(task.id, row, str(error))
+        await self.leases.commit(lease, entry)
+
+    def _judged(self, group: Group) -> Group:
+        if self.config.learner.filter_zero_variance:
+            group.filtered = len({each.reward for each in group.trajectories}) == 1
+        if group.filtered and self.config.run.save_rollouts != "tokens":
+            for trajectory in group.trajectories:
+                trajectory.segments = []
+        return group
+
+    async def _claim(self) -> None:
+        while True:
+            self._wake.clear()
+            room = 0 if self._draining else self.config.rollout.concurrency - len(self.held)
+            most = min(room, CLAIM_AT_ONCE)
+            claim = await self.leases.claim(most, (lease for lease, _ in self.held.values()))
+            self.sampler.client.router.update(claim.servers)
+            for lease in claim.leases:
+                if lease.id not in self.held:
+                    self._start(lease)
+            if not most or len(claim.leases) < most:
+                # No event tells of a lease that has run out.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(0.5):
+                        await self._wake.wait()
+
+    def _start(self, lease: Lease) -> None:
+        def forget(_: object) -> None:
+            del self.held[lease.id]
+            self._wake.set()
+
+        attempt = self._attempts.create_task(self._roll_out(lease))
+        attempt.add_done_callback(forget)
+        self.held[lease.id] = lease, attempt
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(self.config.run.lease / 4)
+            for lost in await self.leases.renew(self.held):
+                if lost in self.held:
+                    self.held[lost][1].cancel()
+
+    async def _watch_events(self) -> None:
+        event = b"0"
+        while True:
+            event = await self.store.next_event(event, 5)
+            self._wake.set()
+
+    async def _drain_after(self, drain: asyncio.Event) -> None:
+        await drain.wait()
+        self._draining = True
+        log.info("Draining %d groups.", len(self.held))
+        if attempts := [attempt for _, attempt in self.held.values()]:
+            await asyncio.wait(attempts, timeout=self.config.run.drain_timeout)
+
+
+async def _exit_if_blocked(seconds: float) -> None:
+    """A workflow that never yields ends the process, with the stack that shows where."""
+    try:
+        while True:
+            faulthandler.dump_traceback_later(seconds + 1, exit=True)
+            await asyncio.sleep(1)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+async def main(config: Config) -> None:
+    drain, stop = on_signal(signal.SIGTERM), on_signal(signal.SIGINT)
+    import_transformers_without_torch()
+    async with (
+        connect(config.redis.url, config.run.name, config.redis.timeout) as store,
+        open_sampler(config, store) as sampler,
+        background(
+            Heartbeat(store, config.run.lease, "rollout").run(),
+            _exit_if_blocked(4 * config.run.stall_timeout),
+        ),
+    ):
+        # With thousands of requests in flight, Python's default spends much of its time collecting.
+        gc.freeze()
+        gc.set_threshold(50_000, 20, 20)
+        log.info("Rollout worker ready.")
+        await RolloutWorker(config, store, sampler).run(drain, stop)

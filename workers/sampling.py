@@ -1,0 +1,50 @@
+"""Wires the rollout code to a run's servers and scorers."""
+
+import importlib
+import os
+import resource
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from pipeline.scoring import ScoringClient
+from pipeline.store import Store
+from rollout.chat import Chat
+from rollout.client import InferenceClient
+from rollout.groups import GroupSampler
+from rollout.model_files import inspect_model
+from schemas.config import Config
+from workers.process import background
+
+
+def import_transformers_without_torch() -> None:
+    """transformers imports torch wherever it finds it, at a cost of seconds and 300 MB."""
+    if "torch" in sys.modules:
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("transformers.models.auto.tokenization_auto")
+    finally:
+        del sys.modules["torch"]
+
+
+def allow_many_connections() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS reports no limit, and then refuses more than 10,240.
+    for wanted in (most, 10_240):
+        with suppress(ValueError, OSError):
+            return resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+
+
+@asynccontextmanager
+async def open_sampler(config: Config, store: Store) -> AsyncIterator[GroupSampler]:
+    """The caller keeps `sampler.client.router` up to date."""
+    allow_many_connections()
+    max_length = inspect_model(config.model).max_length
+    scoring = ScoringClient(store, config.run.lease)
+    async with (
+        InferenceClient(config, Chat(config.model), max_length) as client,
+        background(scoring.collect()),
+    ):
+        yield GroupSampler(config, client, scoring.score)

@@ -1,0 +1,28 @@
+"""The scorer: an arq worker that runs the reward on one group for each job."""
+
+import logging
+import signal
+
+from pipeline.scoring import ScoringServer
+from pipeline.store import connect
+from rollout.rewards import RewardPool
+from schemas.config import Config
+from workers.process import Heartbeat, background, on_signal, race
+
+log = logging.getLogger(__name__)
+
+
+async def main(config: Config) -> None:
+    drain, stop = on_signal(signal.SIGTERM), on_signal(signal.SIGINT)
+    lease = config.run.lease
+    async with (
+        connect(config.redis.url, config.run.name, config.redis.timeout) as store,
+        RewardPool(config) as pool,
+    ):
+        server = ScoringServer(store, pool.score, pool.capacity, lease)
+        heartbeat = Heartbeat(store, lease, "scorer")
+        async with background(server.serve(), server.watch_jobs(), heartbeat.run()):
+            log.info("Scorer ready.")
+            await race(drain.wait(), stop.wait())
+            await race(server.drain(config.run.drain_timeout), stop.wait())
+        await server.abandon()

@@ -1,0 +1,118 @@
+"""The services that make up a run, each with its command, GPUs and environment."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+import psutil
+
+from pipeline.backlog import Backlog
+from pipeline.spool import Spool
+from pipeline.store import Store
+from schemas.config import Config
+from schemas.errors import RollstreamError
+from workers import intake
+from workers.children import PYTHON, TETHER, Child, free_port, role_command, role_environment
+from workers.locks import holder, lock_path
+from workers.placement import Gpu, Placement
+from workers.servers import InferenceServer
+from workers.supervisor import Service
+
+
+class LearnerService(Service):
+    def __init__(self, placement: Placement, store: Store, data: Spool) -> None:
+        config = self.config = placement.config
+        environment = _environment(placement, "learner", placement.learner_gpus)
+        if placement.learner_gpus:
+            # Micro-batches differ in size, which would otherwise fragment the GPU's memory.
+            setting = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+            environment["PYTORCH_CUDA_ALLOC_CONF"] = setting
+        super().__init__("learner", environment=environment | role_environment(config))
+        self.store = store
+        self.data = data
+
+    async def prepare(self) -> Sequence[str]:
+        config, learner = self.config, self.config.learner
+        if learner.node_rank == 0:
+            # At every start, since the reason for this one may be that Redis has lost its data.
+            backlog = Backlog(self.store)
+            await backlog.set_weights(config.data.weights)
+            await intake.add(config, self.store, self.data, config.data.epochs, even_if_closed=True)
+            await intake.restore_inbox(config, self.store)
+            await backlog.close_when_empty(bool(config.data.train))
+        meeting = learner.rendezvous if learner.nodes > 1 else f"127.0.0.1:{free_port()}"
+        return [
+            *(*PYTHON, "-m", "torch.distributed.run", "--max-restarts=0"),
+            *(f"--nnodes={learner.nodes}", f"--node-rank={learner.node_rank}"),
+            *(f"--nproc-per-node={learner.ranks}", f"--rdzv-endpoint={meeting}"),
+            f"--rdzv-conf=timeout={learner.timeout:.0f}",
+            # torchrun puts each rank in a session of its own, out of the outer tether's reach.
+            *("--no-python", *TETHER, *role_command("learner")),
+        ]
+
+    async def stop(self, child: Child) -> None:
+        """Asks rank 0 itself: torchrun would kill it after 30 seconds, in mid-checkpoint."""
+        leader = holder(lock_path(self.config.folder, "learner"))
+        for process in child.tree():
+            if leader and process.pid == leader[0]:
+                with suppress(psutil.Error, TimeoutError):
+                    process.send_signal(signal.SIGTERM)
+                    async with asyncio.timeout(self.config.learner.timeout):
+                        await child.wait()
+
+    def error(self, child: Child) -> RollstreamError | None:
+        return child.error(self.name) if child.code else None
+
+
+def syncer(placement: Placement) -> Service:
+    gpus = {
+        "nccl": placement.learner_gpus[:1],
+        "ipc": placement.server_gpus or placement.learner_gpus,
+    }.get(placement.config.inference.transport, [])
+    environment = _environment(placement, "syncer", gpus) | role_environment(placement.config)
+    return Service("syncer", role_command("syncer"), environment)
+
+
+def servers(placement: Placement, store: Store) -> list[InferenceServer]:
+    return [
+        InferenceServer(
+            index,
+            placement.config,
+            replica,
+            store,
+            _environment(placement, f"server-{index}", replica.gpus),
+        )
+        for index, replica in enumerate(placement.replicas)
+    ]
+
+
+def workers(config: Config, role: str, count: int) -> list[Service]:
+    environment = role_environment(config) | {"TOKENIZERS_PARALLELISM": "false"}
+    return [Service(f"{role}-{index}", role_command(role), environment) for index in range(count)]
+
+
+def _environment(placement: Placement, name: str, gpus: list[Gpu]) -> dict[str, str]:
+    """The user's own variables win, except for the GPUs, which are counted among theirs."""
+    config = placement.config
+    learner, inference = config.learner, config.inference
+    # Threads that outnumber the cores spin against each other, at ten times the cost.
+    threads = max(1, usable_cores() // ((learner.ranks or 1) + len(placement.replicas) + 1))
+    defaults = {"OMP_NUM_THREADS": str(1 if gpus and name != "learner" else threads)}
+    if learner.nodes == 1 and inference.host == "127.0.0.1" and not inference.urls:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    shared = set(placement.learner_gpus) & set(placement.server_gpus)
+    crowded = (learner.ranks or 1) > len(placement.learner_gpus) > 0
+    if crowded if name == "learner" else shared and inference.transport == "nccl":
+        # NCCL refuses two ranks on one GPU, unless it takes them for separate hosts.
+        defaults["NCCL_HOSTID"] = f"rollstream-{name}"
+    visible = ",".join(str(gpu.index) for gpu in gpus)
+    devices = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}
+    return {key: os.environ.get(key, value) for key, value in defaults.items()} | devices
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
