@@ -4,7 +4,6 @@ import logging
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import filterfalse
 from typing import Any
 
 import jinja2
@@ -58,7 +57,9 @@ class Chat:
         self.tags_calls = "<tool_call>" in template
         self._must_warn_of_tools = "tools" not in template
         self._added = self.tokenizer.added_tokens_decoder
-        self._hidden = {i for i, t in self._added.items() if t.special and t.content not in MARKUP}
+        special = {i: token.content for i, token in self._added.items() if token.special}
+        self._hidden = {i for i, text in special.items() if text not in MARKUP}
+        self._hides_all = len(self._hidden) == len(special)
 
     def render(self, prompt: str | list[Message], tools: Tools = None) -> list[int]:
         """The ids after which the assistant speaks."""
@@ -83,19 +84,21 @@ class Chat:
         matter what it does to earlier turns. None where it has no such place.
         """
         earlier = [{k: v for k, v in m.items() if k != "tool_calls"} for m in messages[:turn]]
-        placeholder = {"role": "assistant", "content": _PLACEHOLDER}
+        earlier.append({"role": "assistant", "content": _PLACEHOLDER})
+        new = messages[turn + 1 :]
         try:
-            text = self._text([*earlier, placeholder, *messages[turn + 1 :]], tools)
+            _, found, after = self._text(earlier + new, tools).rpartition(_PLACEHOLDER)
         except TaskError:
             return None
-        _, found, after = text.rpartition(_PLACEHOLDER)
         if not found:
             return None
         if "tool_calls" in messages[turn]:
-            # Some templates write a result only as part of its call. Llama's refuses to write
-            # parallel calls at all, which is no matter, since the model has written them.
+            # Some templates write a result only after a call, or write it otherwise there.
+            # Llama's refuses parallel calls, which is no matter, since the model has written them.
             with suppress(TaskError):
-                if not self._text(messages, tools).endswith(after):
+                marked = earlier + [message | {"content": _PLACEHOLDER} for message in new]
+                has_results = self._text(marked, tools).count(_PLACEHOLDER) > len(new)
+                if not (has_results and self._text(messages, tools).endswith(after)):
                     return None
         glue = self._encode(after)
         # The model has closed its own turn, unless a length or a stop string cut it off.
@@ -105,8 +108,13 @@ class Chat:
         return glue
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        shown = list(filterfalse(self._hidden.__contains__, token_ids))
-        return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+        if not self._hides_all:
+            token_ids = [token for token in token_ids if token not in self._hidden]
+        return str(
+            self.tokenizer.decode(
+                token_ids, skip_special_tokens=self._hides_all, clean_up_tokenization_spaces=False
+            )
+        )
 
     def _text(self, messages: list[Message], tools: Tools) -> str:
         if not self.tokenizer.chat_template:

@@ -1,6 +1,7 @@
 """One trajectory in the making: what was sampled, in which context, and within which limits."""
 
 import asyncio
+import dataclasses
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -138,7 +139,7 @@ class Episode:
                     raise
                 self._record(context, completion)
         # The caller's own copy, since it may well extend the list.
-        return Completion(**vars(completion) | {"token_ids": list(completion.token_ids)})
+        return dataclasses.replace(completion, token_ids=list(completion.token_ids))
 
     def _take_turn(self, context: int) -> int:
         """The most tokens that the turn may have."""
