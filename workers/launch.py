@@ -38,8 +38,9 @@ from workers.supervisor import Service, Supervisor
 log = logging.getLogger(__name__)
 
 
-def plan(config: Config) -> Placement:
-    return place(config, inspect_model(config.model), visible_gpus(), services.usable_cores())
+def plan(config: Config, *, only_serving: bool = False) -> Placement:
+    model, cores = inspect_model(config.model), services.usable_cores()
+    return place(config, model, visible_gpus(), cores, only_serving=only_serving)
 
 
 def attached(config: Config) -> Config:
@@ -109,7 +110,8 @@ async def serve(config: Config) -> None:
     async with _connected(config) as store:
         # Run by hand, it serves even where `train` is told to start no server of its own.
         inference = replace(config.inference, urls=[], replicas=config.inference.replicas or None)
-        servers = services.servers(plan(replace(config, inference=inference)), store)
+        placement = plan(replace(config, inference=inference), only_serving=True)
+        servers = services.servers(placement, store)
         for server in servers:
             server.drains = True
         await _run_role(config, store, log_suffix(), servers, [])

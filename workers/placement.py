@@ -80,7 +80,9 @@ def visible_gpus() -> list[Gpu]:
     ]
 
 
-def place(config: Config, model: ModelShape, gpus: list[Gpu], cores: int) -> Placement:
+def place(
+    config: Config, model: ModelShape, gpus: list[Gpu], cores: int, *, only_serving: bool = False
+) -> Placement:
     inference = config.inference
     engine = inference.engine
     if engine == "auto":
@@ -93,7 +95,9 @@ def place(config: Config, model: ModelShape, gpus: list[Gpu], cores: int) -> Pla
     serves = inference.replicas != 0 and (inference.replicas is not None or not inference.urls)
     if serves and engine == "embedded" and inference.tensor_parallel > 1:
         raise InputError("inference.tensor_parallel needs vLLM; the embedded server has none.")
-    learner_gpus, server_gpus = _split(config, gpus, serves)
+    # Servers with GPUs of their own, open to the network, keep no room for a learner unless told.
+    remote = only_serving and inference.gpus and inference.host not in ("127.0.0.1", "localhost")
+    learner_gpus, server_gpus = _split(config, gpus, serves, learns=not remote)
     ranks = config.learner.ranks or len(learner_gpus) or 1
     config = replace(config, learner=replace(config.learner, ranks=ranks))
     transport = _transport(config, engine if serves else "", learner_gpus, server_gpus)
@@ -107,7 +111,9 @@ def find_vllm(command: str) -> str | None:
     return shutil.which(command) or shutil.which(command, path=sysconfig.get_path("scripts"))
 
 
-def _split(config: Config, gpus: list[Gpu], serves: bool) -> tuple[list[Gpu], list[Gpu]]:
+def _split(
+    config: Config, gpus: list[Gpu], serves: bool, learns: bool
+) -> tuple[list[Gpu], list[Gpu]]:
     def chosen(key: str, indices: list[int]) -> list[Gpu]:
         if len(set(indices)) < len(indices):
             raise InputError(f"{key} names a GPU twice.")
@@ -119,8 +125,8 @@ def _split(config: Config, gpus: list[Gpu], serves: bool) -> tuple[list[Gpu], li
     learner = chosen("learner.gpus", config.learner.gpus)
     servers = chosen("inference.gpus", inference.gpus) if serves else []
     width = inference.tensor_parallel
-    if not gpus:
-        return [], []
+    if not gpus or not learns:
+        return learner, servers
     if not learner and ranks and ranks > len(gpus):
         raise InputError(f"learner.ranks is {ranks}, but {len(gpus)} GPUs are visible.")
     if serves and not servers:
@@ -146,10 +152,10 @@ def _transport(config: Config, engine: str, learner: list[Gpu], servers: list[Gp
     """`engine` is empty where the servers are someone else's."""
     transport = config.inference.transport
     if transport == "auto":
-        if not learner or engine == "embedded":
+        if not (learner or servers) or engine == "embedded":
             return "disk"
         return "ipc" if set(learner) & set(servers) else "nccl"
-    if transport in ("nccl", "ipc") and (not learner or engine == "embedded"):
+    if transport in ("nccl", "ipc") and (not (learner or servers) or engine == "embedded"):
         raise InputError(f'inference.transport "{transport}" needs GPUs and vLLM. Use "disk".')
     if transport == "gloo" and engine == "vllm":
         raise InputError('inference.transport "gloo" needs the embedded server. Use "disk".')
