@@ -1,0 +1,148 @@
+# Two or more GPUs, with weights sent over NCCL. Settings are in .env.example, and the manual is
+# docs/deployment.md.
+#
+#   docker compose up -d
+#   docker compose run --rm cli rollstream enqueue config.toml train.jsonl --epochs 2 --close
+
+x-project: &project
+  type: bind
+  source: ${ROLLSTREAM_PROJECT:-./examples/project}
+  target: /project
+  bind: {create_host_path: false}
+
+x-container: &container
+  init: true
+  restart: unless-stopped
+  working_dir: /project
+  security_opt: ["no-new-privileges:true"]
+  logging: {driver: local}
+
+x-role: &role
+  <<: *container
+  build:
+    context: .
+    args:
+      BASE_IMAGE: vllm/vllm-openai:v0.35.0
+  volumes: [*project, "cache:/cache"]
+  env_file: [{path: .env, required: false}]
+  environment:
+    HF_TOKEN:
+    REDIS_ADDRESS: redis:6379
+    ROLLSTREAM_CONFIG: &config ${ROLLSTREAM_CONFIG:-config.toml}
+  depends_on:
+    redis: &healthy {condition: service_healthy}
+  # Longer than run.drain_timeout.
+  stop_grace_period: 90s
+
+x-gpus: &gpus
+  # NCCL inspects its peer's GPU, so both ends see them all. Each uses only those it is given.
+  deploy:
+    resources:
+      reservations:
+        devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+  shm_size: ${SHM_SIZE:-40gb}
+  ulimits: {memlock: -1}
+
+x-health: &health
+  interval: 15s
+  timeout: 15s
+  retries: 4
+  # As long as inference.start_timeout: the first start downloads the model.
+  start_period: 20m
+
+# Compose stops services in the reverse order of depends_on. Workers therefore drain while there
+# are servers and scorers, and servers while there is a syncer.
+services:
+  redis:
+    <<: *container
+    image: redis:7.4-bookworm
+    entrypoint: [sh, /opt/rollstream/deploy/redis.sh]
+    command: >-
+      --bind 0.0.0.0 --port 6379 --dir /data --appendonly yes --save ""
+      --maxmemory-policy noeviction --lua-time-limit 600000
+    environment:
+      HOME: /data
+      PUBLISHED_ADDRESS: 127.0.0.1:${REDIS_PORT:-6390}
+    ports: ["127.0.0.1:${REDIS_PORT:-6390}:6379"]
+    volumes: [*project, "redis:/data", "./deploy:/opt/rollstream/deploy:ro"]
+    stop_grace_period: 60s
+    healthcheck:
+      <<: *health
+      interval: 3s
+      test: REDISCLI_AUTH=$$(cat .rollstream/redis-password) redis-cli -p 6379 ping | grep -q PONG
+
+  learner:
+    <<: [*role, *gpus]
+    # Without inference.host, the syncer would offer NCCL's rendezvous on its own loopback.
+    command:
+      - rollstream
+      - learner
+      - *config
+      - --set=inference.engine=vllm
+      - --set=inference.transport=nccl
+      - --set=inference.host=0.0.0.0
+      - --set=inference.gpus=[${INFERENCE_GPUS:-0}]
+      - --set=learner.gpus=[${LEARNER_GPUS:-1}]
+    # It exits with 0 when the run is finished, and then stays down.
+    restart: on-failure:10
+    # Longer than learner.timeout, which is what it gets to end its step and write a checkpoint.
+    stop_grace_period: 11m
+    healthcheck:
+      <<: *health
+      test: [CMD, sh, /opt/rollstream/deploy/entrypoint.sh, health, learner, syncer]
+
+  vllm:
+    <<: [*role, *gpus]
+    # It has no authentication, so no port is published.
+    command:
+      - rollstream
+      - serve
+      - *config
+      - --set=inference.engine=vllm
+      - --set=inference.transport=nccl
+      - --set=inference.host=0.0.0.0
+      - --set=inference.gpus=[${INFERENCE_GPUS:-0}]
+      - --set=learner.gpus=[${LEARNER_GPUS:-1}]
+    depends_on:
+      redis: *healthy
+      learner: &started {condition: service_started}
+    healthcheck:
+      <<: *health
+      test: [CMD, sh, /opt/rollstream/deploy/entrypoint.sh, health, server]
+
+  scorer:
+    <<: *role
+    command: [rollstream, worker, scorer, *config]
+    healthcheck:
+      <<: *health
+      test: [CMD, sh, /opt/rollstream/deploy/entrypoint.sh, health, scorer]
+
+  rollout:
+    <<: *role
+    command: [rollstream, worker, rollout, *config]
+    depends_on: {redis: *healthy, vllm: *started, scorer: *started}
+    healthcheck:
+      <<: *health
+      test: [CMD, sh, /opt/rollstream/deploy/entrypoint.sh, health, rollout]
+
+  dashboard:
+    <<: *role
+    command: [rollstream, dashboard, *config, --host, 0.0.0.0, --port, "8400"]
+    ports: ["127.0.0.1:${DASHBOARD_PORT:-8400}:8400"]
+    healthcheck:
+      <<: *health
+      test:
+        - CMD
+        - python3
+        - -Ic
+        - import http.client as h; c = h.HTTPConnection("127.0.0.1:8400"); c.request("GET", "/"); assert c.getresponse().status == 200
+
+  # For `docker compose run --rm cli rollstream ...`. The profile keeps `up` from starting it.
+  cli:
+    <<: *role
+    profiles: [cli]
+    restart: "no"
+
+volumes:
+  cache:
+  redis:
