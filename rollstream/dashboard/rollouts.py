@@ -18,6 +18,7 @@ SCAN_BYTES = 32 << 20
 # Opening a file takes about as long as reading this much of one.
 FILE_COST = 8 << 10
 PREVIEW = 200
+TOKEN_FIELDS = ("token_ids", "loss_mask", "logprobs", "versions")
 
 Offset = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 
@@ -61,6 +62,8 @@ class Place(msgspec.Struct):
     step: Step
     offset: Offset
     task_id: str
+    tokens: bool = False
+    """Send the token arrays too. They are most of the bytes."""
 
 
 _decode_line = msgspec.json.Decoder(Line).decode
@@ -89,12 +92,15 @@ def find_groups(run_folder: Path, search: Search) -> dict[str, Any]:
 
 
 def read_group(run_folder: Path, place: Place) -> list[dict[str, Any]]:
-    """Every field of the group's replies. Empty if it is no longer there."""
+    """The group's replies. Empty if it is no longer there."""
     start, raw, lines = next(_groups(run_folder, place.step, place.offset), (-1, [], []))
     if start != place.offset or lines[0].task_id != place.task_id:
         return []
     replies = [msgspec.json.decode(each) for each in raw]
     for reply in replies:
+        reply["has_tokens"] = "token_ids" in reply
+        for name in () if place.tokens else TOKEN_FIELDS:
+            reply.pop(name, None)
         if "reason" in reply:
             reply["reason"] = without_password(reply["reason"])
     return replies
@@ -114,13 +120,12 @@ def _groups(folder: Path, step: int, offset: int) -> Iterator[tuple[int, list[by
 def _lines(file: BinaryIO, offset: int) -> Iterator[tuple[int, bytes, Line]]:
     file.seek(offset)
     for raw in file:
+        start, offset = offset, offset + len(raw)
         try:
-            yield offset, raw, _decode_line(raw)
-        except ValueError:
-            # Half written, or entered in the middle because the file has been written again.
-            pass
-        finally:
-            offset += len(raw)
+            line = _decode_line(raw)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            continue  # half written, or entered in the middle since the file was written again
+        yield start, raw, line
 
 
 def _summary(step: int, offset: int, lines: list[Line]) -> dict[str, Any]:
