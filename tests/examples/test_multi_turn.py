@@ -64,8 +64,8 @@ def observations(run, role):
 
 
 def test_the_environment_teaches_what_only_the_second_turn_reveals(train):
-    settings = "rollout.max_tokens=1", "learner.groups_per_step=8", "learner.lr=1e-3"
-    run = train("environment", "run.steps=50", "learner.run_ahead=0", *settings)
+    settings = "rollout.max_tokens=1", "learner.groups_per_step=8", "learner.lr=2e-3"
+    run = train("environment", "run.steps=45", "learner.run_ahead=0", *settings)
     rewards = [line["reward_mean"] for line in run.metrics()]
     assert mean(rewards[:2]) < 0.3 and mean(rewards[-5:]) > 0.6, rewards
 

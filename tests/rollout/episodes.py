@@ -32,7 +32,9 @@ REWRITING = r"""
 UNTAGGED = REWRITING.replace("CALL", "call.function | tojson")
 REWRITING = REWRITING.replace("CALL", "'<tool_call>' ~ call.function | tojson ~ '</tool_call>'")
 # For the tiny model, whose only words are digits.
-DIGITS = "{% for m in messages %}{{ m.content }} <eos> {% endfor %}"
+DIGITS = (
+    "{% for m in messages %}{{ m.content }} {{ '<eos> ' if m.role == 'assistant' }}{% endfor %}"
+)
 
 
 @functools.cache
