@@ -1,0 +1,153 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from rollout.model_files import ModelShape
+from rollstream.cli import parser
+from schemas.loading import load_config
+from tests.deploy.compose import OVERRIDES, ROOT, resolve, settings_of
+from workers.placement import GIB, Gpu, place
+from workers.services import syncer
+
+CONFIG = ROOT / "examples/project/config.toml"
+ROLES = ("learner", "vllm", "rollout", "scorer", "dashboard")
+MODEL = ModelShape(4096, 600_000_000, 28, 1024, 3072, 57_344)
+
+
+@pytest.fixture(scope="module")
+def stacks(tmp_path_factory):
+    return {flavour: resolve(tmp_path_factory.mktemp(flavour), flavour) for flavour in OVERRIDES}
+
+
+@pytest.fixture(params=OVERRIDES)
+def services(stacks, request):
+    return stacks[request.param]
+
+
+def placed(service, gpus):
+    config = load_config(CONFIG, settings_of(service["command"]))
+    visible = [Gpu(index, 80 * GIB) for index in range(gpus)]
+    return place(config, MODEL, visible, cores=16, only_serving="serve" in service["command"])
+
+
+def indices(gpus):
+    return [gpu.index for gpu in gpus]
+
+
+def seconds(duration):
+    units = {"h": 3600, "m": 60, "s": 1}
+    return sum(int(count) * units[unit] for count, unit in re.findall(r"(\d+)([hms])", duration))
+
+
+def test_only_redis_and_the_dashboard_are_published_and_only_on_loopback(services):
+    published = {
+        name: [port["host_ip"] for port in service["ports"]]
+        for name, service in services.items()
+        if "ports" in service
+    }
+    assert published == {"redis": ["127.0.0.1"], "dashboard": ["127.0.0.1"]}
+
+
+def test_no_service_shares_more_with_the_host_than_the_project(services):
+    for service in services.values():
+        assert "host" not in (service.get(key) for key in ("network_mode", "pid", "ipc"))
+        assert not service.get("privileged") and not service.get("cap_add")
+        assert service["security_opt"] == ["no-new-privileges:true"]
+        writable = [each for each in service.get("volumes", []) if not each.get("read_only")]
+        assert {each["target"] for each in writable if each["type"] == "bind"} <= {"/project"}
+
+
+def test_every_role_has_the_same_image_project_and_cache(services):
+    for name in (*ROLES, "cli"):
+        for key in ("build", "volumes", "environment"):
+            assert services[name][key] == services["learner"][key]
+    project, cache = services["learner"]["volumes"]
+    assert Path(project["source"]).parts[-2:] == CONFIG.parent.parts[-2:]
+    assert project in services["redis"]["volumes"]
+    assert f"HOME={cache['target']}" in (ROOT / "Dockerfile").read_text()
+
+
+def test_every_role_has_a_real_command_a_health_check_and_a_restart_policy(services):
+    for name in ROLES:
+        parser().parse_args(services[name]["command"][1:])
+        assert services[name]["healthcheck"]["test"]
+        restart = services[name]["restart"].partition(":")[0]
+        assert restart == ("on-failure" if name == "learner" else "unless-stopped")
+
+
+def test_nothing_stands_in_the_way_of_scaling(services):
+    for name in ("vllm", "rollout", "scorer"):
+        assert not {"container_name", "hostname", "ports"} & services[name].keys()
+
+
+def test_stopping_leaves_time_to_drain_and_to_checkpoint(services):
+    config = load_config(CONFIG)
+    assert seconds(services["learner"]["stop_grace_period"]) > config.learner.timeout
+    for name in ("vllm", "rollout", "scorer"):
+        assert seconds(services[name]["stop_grace_period"]) > config.run.drain_timeout
+    assert {"vllm", "scorer"} <= services["rollout"]["depends_on"].keys()
+
+
+def test_the_default_project_waits_for_enqueue():
+    assert load_config(CONFIG).data.train == []
+
+
+def test_the_gpu_image_is_built_on_the_supported_vllm(stacks):
+    version = re.search(r'"vllm==(.*?)"', (ROOT / "pyproject.toml").read_text())[1]
+    image = f"vllm/vllm-openai:v{version}"
+    assert stacks["two-gpus"]["vllm"]["build"]["args"] == {"BASE_IMAGE": image}
+    assert f"ARG BASE_IMAGE={image}\n" in (ROOT / "Dockerfile").read_text()
+
+
+def test_nccl_between_containers_has_shared_memory_and_no_loopback_rendezvous(stacks, monkeypatch):
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    for name in ("learner", "vllm"):
+        service = stacks["two-gpus"][name]
+        placement = placed(service, gpus=2)
+        inference = placement.config.inference
+        assert (inference.transport, inference.host) == ("nccl", "0.0.0.0")
+        assert "NCCL_SOCKET_IFNAME" not in syncer(placement).environment | service["environment"]
+        assert (indices(placement.server_gpus), indices(placement.learner_gpus)) == ([0], [1])
+        assert service["deploy"]["resources"]["reservations"]["devices"][0]["count"] == -1
+        two_snapshots_of_8b = 2 * 2 * 8.2e9
+        assert int(service["shm_size"]) > two_snapshots_of_8b
+
+
+def test_ipc_shares_namespaces_and_keeps_the_server_on_loopback(stacks):
+    services = stacks["one-gpu"]
+    for name in ("learner", "vllm"):
+        placement = placed(services[name], gpus=2)
+        inference = placement.config.inference
+        assert (inference.transport, inference.host) == ("ipc", "127.0.0.1")
+        assert indices(placement.server_gpus) == indices(placement.learner_gpus) == [0]
+        assert services[name]["ipc"] == "service:pod"
+    for name in ("learner", "vllm", "rollout"):
+        assert services[name]["network_mode"] == services[name]["pid"] == "service:pod"
+    assert "network_mode" not in services["scorer"]
+    assert services["pod"]["ipc"] == "shareable"
+    assert services["pod"]["shm_size"] == stacks["two-gpus"]["learner"]["shm_size"]
+
+
+def test_the_cpu_file_asks_for_no_gpu(stacks):
+    for service in stacks["cpu"].values():
+        assert "deploy" not in service
+        assert "vllm" not in service.get("build", {}).get("args", {}).get("BASE_IMAGE", "")
+
+
+def test_dotenv_sets_gpus_token_and_project(tmp_path):
+    settings = {"INFERENCE_GPUS": "0,1", "LEARNER_GPUS": "2,3,4", "HF_TOKEN": "hf_example"}
+    services = resolve(tmp_path, "two-gpus", ROLLSTREAM_PROJECT="/srv/mine", **settings)
+    for name in ("learner", "vllm"):
+        placement = placed(services[name], gpus=8)
+        assert indices(placement.server_gpus) == [0, 1]
+        assert indices(placement.learner_gpus) == [2, 3, 4]
+    for name in ROLES:
+        assert services[name]["environment"]["HF_TOKEN"] == "hf_example"
+        assert services[name]["volumes"][0]["source"] == "/srv/mine"
+
+
+def test_the_example_dotenv_shows_every_variable_with_its_default():
+    example = dict(re.findall(r"^#(\w+)=(.*)", (ROOT / ".env.example").read_text(), re.M))
+    files = "".join(file.read_text() for file in ROOT.glob("docker-compose*.yml"))
+    assert set(re.findall(r"\$\{(\w+):-(.*?)\}", files)) <= set(example.items())

@@ -1,0 +1,119 @@
+import json
+import re
+import stat
+import sys
+from collections import Counter
+
+import pytest
+import redis
+
+from tests.deploy.compose import LocalStack
+from tests.support.runs import tiny_config
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="the containers' scripts need Linux"
+)
+
+ROWS, GROUP_SIZE, CONCURRENCY = 120, 8, 8
+REWARD = """
+import os, time
+
+def counted(completion, answer, number):
+    while os.path.exists("hold"):
+        time.sleep(0.01)
+    with open("scored", "a") as file:
+        print(number, file=file)
+    return float(completion.strip() == answer)
+"""
+
+
+@pytest.fixture
+def stack(tmp_path, tiny_model):
+    project = tmp_path / "project"
+    config = tiny_config(
+        project,
+        tiny_model,
+        rows=ROWS,
+        run={"name": "stack"},
+        data={"train": []},
+        reward={"fn": "reward.py:counted", "timeout": 300},
+        rollout={"group_size": GROUP_SIZE, "concurrency": CONCURRENCY},
+        # No group is requeued for its age, so a task that is scored twice lost an attempt.
+        learner={"groups_per_step": 8, "max_staleness": 100},
+    )
+    (project / "reward.py").write_text(REWARD)
+    rows = (project / "train.jsonl").read_text().splitlines()
+    lines = [json.dumps(json.loads(row) | {"number": n}) + "\n" for n, row in enumerate(rows)]
+    (project / "first.jsonl").write_text("".join(lines[: ROWS // 2]))
+    (project / "second.jsonl").write_text("".join(lines[ROWS // 2 :]))
+    stack = LocalStack(tmp_path, config)
+    yield stack
+    stack.close()
+
+
+def start_redis(stack):
+    process = stack.up("redis")
+    stack.wait(lambda: stack.complaint("redis") is None)
+    url = (stack.project / ".rollstream/redis-url").read_text().strip()
+    stack.env["ROLLSTREAM_REDIS_URL"] = url
+    return process, redis.Redis.from_url(url, decode_responses=True)
+
+
+def test_redis_makes_a_private_password_and_keeps_it_and_its_data(stack):
+    process, client = start_redis(stack)
+    address = client.get_connection_kwargs()
+    with pytest.raises(redis.AuthenticationError):
+        redis.Redis(address["host"], address["port"]).ping()
+    assert re.fullmatch("[0-9a-f]{48}", address["password"])
+    assert stat.S_IMODE((stack.project / ".rollstream").stat().st_mode) == 0o700
+    wanted = {"appendonly": "yes", "maxmemory-policy": "noeviction", "lua-time-limit": "600000"}
+    assert client.config_get(*wanted) == wanted
+    client.set("kept", "yes")
+    process.terminate()
+    stack.finish(process)
+    assert stack.complaint("redis") is not None
+    _, client = start_redis(stack)
+    assert client.get_connection_kwargs() == address
+    assert client.get("kept") == "yes"
+
+
+def test_the_cpu_services_train_what_is_enqueued_while_they_scale_and_drain(stack):
+    def ready_servers():
+        return [each for each in stack.status()["servers"] if each["state"] == "ready"]
+
+    start_redis(stack)
+    roles = ("learner", "vllm", "scorer", "rollout", "dashboard")
+    assert all(stack.complaint(name) for name in roles)
+    first = {name: stack.up(name) for name in roles}
+    stack.wait(lambda: "has version" in stack.log("syncer"))
+    for name in roles:
+        stack.wait(lambda name=name: stack.complaint(name) is None)
+    stack.wait(lambda: stack.status()["waiting_on"].startswith("prompts"))
+
+    stack.call("enqueue", stack.project / "first.jsonl")
+    stack.wait_for_step(2)
+
+    second = {name: stack.up(name) for name in ("vllm", "rollout", "scorer")}
+    stack.wait(lambda: "is up" in second["vllm"].output())
+    stack.wait(lambda: all("ready" in second[name].output() for name in ("rollout", "scorer")))
+    stack.wait(lambda: len(ready_servers()) == 2)
+
+    (stack.project / "hold").touch()
+    stack.finish(stack.up("cli", "rollstream", "enqueue", "tiny.toml", "second.jsonl", "--close"))
+    stack.wait(lambda: stack.status()["queue"]["leased"] == 2 * CONCURRENCY)
+    first["rollout"].terminate()
+    first["scorer"].terminate()
+    stack.wait(lambda: re.search("Draining [1-9]", first["rollout"].output()))
+    (stack.project / "hold").unlink()
+    first["vllm"].terminate()
+    for name in second:
+        stack.finish(first[name])
+
+    assert "Finished" in stack.finish(first["learner"])
+    audit = stack.audit()
+    assert audit["trained"] + audit["filtered"] == audit["enqueued"] == ROWS
+    scored = Counter((stack.project / "scored").read_text().split())
+    assert scored == {str(number): GROUP_SIZE for number in range(ROWS)}
+    assert (stack.folder / "model/config.json").exists()
+    assert "No heartbeat" in stack.complaint("learner")
+    assert all(stack.complaint(name) is None for name in second)
