@@ -70,17 +70,20 @@ class _ChunkedLogprobs(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, inner, outer = ctx.saved_tensors
         d_hidden = torch.empty_like(hidden)
-        d_weight = torch.zeros_like(weight, dtype=torch.float32)
-        d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        # Under LoRA the head is frozen.
+        d_weight, d_bias = (
+            torch.zeros_like(tensor, dtype=torch.float32) if needed else None
+            for tensor, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
+        )
         for rows in _chunks(len(targets), weight):
             logits = linear(hidden[rows], weight, bias)
             # Copies, because a compiled function is specialised on a view's offset.
             chunk = targets[rows].clone(), upstream[rows].clone()
             d_logits = ctx.head.gradient(logits, *chunk, inner, outer)
             d_hidden[rows] = d_logits @ weight
-            if weight.dtype == torch.float32:
+            if d_weight is not None and weight.dtype == torch.float32:
                 d_weight.addmm_(d_logits.T, hidden[rows])
-            else:
+            elif d_weight is not None:
                 d_weight += d_logits.T @ hidden[rows]
             if d_bias is not None:
                 d_bias += d_logits.sum(0, dtype=torch.float32)

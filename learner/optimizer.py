@@ -16,7 +16,7 @@ class AdamW:
     """Holds no settings, so a checkpoint cannot bring back old ones."""
 
     def __init__(self, model: nn.Module, world: World, offload: bool) -> None:
-        self._parameters = dict(model.named_parameters())
+        self._parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
         self._world, self._offload = world, offload
         self.state: dict[str, Any] = {
             "updates": torch.zeros((), dtype=torch.int64),
@@ -31,7 +31,7 @@ class AdamW:
         flat = [gradient.flatten() for gradient in self._gradients().values()]
         return torch.stack([total[0], *(part.dot(part) for part in flat)]).double().sum()
 
-    def update(self, settings: LearnerConfig, norm: float) -> None:
+    def update(self, settings: LearnerConfig, lr: float, norm: float) -> None:
         """One step along the gradient, whose norm over all ranks is `norm`."""
         device, gradients = self._world.device, self._gradients()
         excess = norm / settings.max_grad_norm
@@ -53,7 +53,7 @@ class AdamW:
                 amsgrad=False,
                 beta1=settings.betas[0],
                 beta2=settings.betas[1],
-                lr=settings.lr,
+                lr=lr,
                 weight_decay=settings.weight_decay,
                 eps=1e-8,
                 maximize=False,

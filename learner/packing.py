@@ -25,7 +25,22 @@ class Piece(NamedTuple):
     """Where the tokens in the loss stand, counted from the end of the prefix."""
     targets: Ints
     logprobs: Floats
-    advantage: float
+    advantage: float = 0.0
+    episode: int = 0
+    """Its number in the batch."""
+    weight: float = 1.0
+    """Each of its tokens' part of the update's loss."""
+
+
+class Update(NamedTuple):
+    """What all micro-batches of one optimizer update, on all ranks, have in common."""
+
+    number: int = 0
+    supervised: bool = False
+    episodes: int = 0
+    """Episodes' numbers are below this."""
+    splits_episodes: bool = False
+    """Whether some episode has segments in more than one micro-batch."""
 
 
 @dataclass
@@ -41,10 +56,14 @@ class MicroBatch:
     targets: Ints  # [N]
     logprobs: Floats  # [N]: the sampler's
     advantages: Floats  # [N]
-    weights: Floats  # [N]: each token's part of the whole batch's loss
+    weights: Floats  # [N]: each token's part of the update's loss
+    episodes: Ints  # [N]
+    update: Update = Update()  # noqa: RUF009
 
 
-def deal(pieces: Sequence[Piece], weight: float, budget: int, ranks: int) -> list[list[MicroBatch]]:
+def deal(
+    pieces: Sequence[Piece], update: Update, budget: int, ranks: int
+) -> list[list[MicroBatch]]:
     """Equally many micro-batches for each rank: as few as the budget allows, and of even size."""
     sizes = [
         (len(piece.prefix), len(piece.suffix), i > 0 and piece.prefix is pieces[i - 1].prefix)
@@ -55,14 +74,21 @@ def deal(pieces: Sequence[Piece], weight: float, budget: int, ranks: int) -> lis
         budget = bisect_left(range(budget), True, key=lambda b: len(_starts(sizes, b)) <= count)
     starts = _starts(sizes, budget)
     ends = [*starts[1:], len(pieces)]
-    micros = [pack(pieces[a:b], weight) for a, b in zip(starts, ends, strict=False)]
+    runs = [pieces[a:b] for a, b in zip(starts, ends, strict=False)]
+    micros = [pack(run) for run in runs]
     # Ranks wait for each other in every micro-batch, so those of like size run side by side.
     micros.sort(key=lambda micro: -len(micro.token_ids))
     micros += [_dummy() for _ in range(count - len(micros))]
+    seen = [episode for run in runs for episode in {piece.episode for piece in run}]
+    update = update._replace(
+        episodes=max(seen, default=0) + 1, splits_episodes=len(set(seen)) < len(seen)
+    )
+    for micro in micros:
+        micro.update = update
     return [micros[rank::ranks] for rank in range(ranks)]
 
 
-def pack(pieces: Sequence[Piece], weight: float) -> MicroBatch:
+def pack(pieces: Sequence[Piece]) -> MicroBatch:
     stored: list[Ints] = []
     prefix_starts, suffix_starts = [], []
     total = prefix_start = 0
@@ -100,7 +126,8 @@ def pack(pieces: Sequence[Piece], weight: float) -> MicroBatch:
         targets=np.concatenate([piece.targets for piece in pieces]),
         logprobs=np.concatenate([piece.logprobs for piece in pieces]),
         advantages=np.array([piece.advantage for piece in pieces], np.float32).repeat(counts),
-        weights=np.full(len(offsets), weight, dtype=np.float32),
+        weights=np.array([piece.weight for piece in pieces], np.float32).repeat(counts),
+        episodes=np.array([piece.episode for piece in pieces], np.int32).repeat(counts),
     )
 
 
@@ -128,4 +155,4 @@ def _dummy() -> MicroBatch:
     nothing = np.empty(0, dtype=np.int32)
     # torch.compile would make a graph of its own for a single token.
     prefix = np.zeros(3, dtype=np.int32)
-    return pack([Piece(prefix, nothing, nothing, nothing, np.empty(0, np.float32), 0.0)], 0.0)
+    return pack([Piece(prefix, nothing, nothing, nothing, np.empty(0, np.float32))])

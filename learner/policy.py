@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from learner.attention import PACKED, Layout
 from learner.head import Head
+from learner.lora import Adapter
 from learner.packing import MicroBatch
 
 
@@ -23,6 +24,7 @@ class Policy(nn.Module):
         self.model = model.eval()
         self.head = Head(model.config.get_text_config())
         self.packs = False
+        self.adapter: Adapter | None = None
         # transformers' SDPA attention leaves out the cap without a word.
         capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
         self._own_attention = "eager" if capped else model.config._attn_implementation

@@ -36,7 +36,7 @@ def obstacle_to_packing(policy: Policy) -> str:
         return "its position encoding depends on the longest sequence"
 
     policy.set_packing(True)
-    micro = pack(pieces, weight=1.0)
+    micro = pack(pieces)
     layout = layout_of(micro, torch.device("cpu"))
     try:
         packed, _ = policy(micro, 1.0, layout)
@@ -53,7 +53,7 @@ def obstacle_to_packing(policy: Policy) -> str:
     # Other tokens in the same shapes give the same rounding, so this test can be far stricter.
     first = len(pieces[0].targets)
     other = pieces[0]._replace(prefix=pieces[0].prefix[::-1], suffix=pieces[0].suffix[::-1])
-    moved, _ = policy(pack([other, *pieces[1:]], weight=1.0), 1.0)
+    moved, _ = policy(pack([other, *pieces[1:]]), 1.0)
     if (moved - packed)[first:].abs().max() > TOLERANCE / 20:
         return "a sequence's logprobs depend on its neighbours"
     return ""
@@ -67,7 +67,7 @@ def _pieces(vocabulary: int) -> list[Piece]:
     for prefix, length in [(alone, 4), (shared, 5), (shared, 3)]:
         reply = random.integers(vocabulary, size=length)
         zeros = np.zeros(length, dtype=np.float32)
-        pieces.append(Piece(prefix, reply[:-1], np.arange(length), reply, zeros, 0.0))
+        pieces.append(Piece(prefix, reply[:-1], np.arange(length), reply, zeros))
     return pieces
 
 
@@ -80,5 +80,5 @@ def _own_logprobs(policy: Policy, piece: Piece) -> Tensor:
 def _has_plain_head(policy: Policy, piece: Piece, expected: Tensor) -> bool:
     if not isinstance(policy.model.get_output_embeddings(), torch.nn.Linear):
         return False
-    ours, _ = policy(pack([piece], weight=1.0), 1.0)
+    ours, _ = policy(pack([piece]), 1.0)
     return ours.shape == expected.shape and torch.allclose(ours, expected, rtol=0, atol=TOLERANCE)

@@ -11,17 +11,28 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from learner.lora import Adapter
 from learner.policy import Policy
 from learner.probe import obstacle_to_packing
 from learner.world import World
-from schemas.config import ModelConfig
+from schemas.config import Config, ModelConfig
 from schemas.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
-def load_policy(source: ModelConfig, dtype: torch.dtype, world: World) -> Policy:
-    """A collective. The weights are float32, and `dtype` is the precision of the compute."""
+def load_policy(
+    source: ModelConfig,
+    dtype: torch.dtype,
+    world: World,
+    *,
+    lora: Config | None = None,
+    frozen: bool = False,
+) -> Policy:
+    """A collective. `dtype` is the precision of the compute, and of a frozen policy's weights.
+
+    Other weights are float32. `lora` is the config of an adapter to add.
+    """
     if world.rank == 0:
         try:
             policy = Policy(_load(source))
@@ -40,7 +51,14 @@ def load_policy(source: ModelConfig, dtype: torch.dtype, world: World) -> Policy
         obstacle, tied = verdict
         policy = Policy(_build_empty(source, tied))
     policy.set_packing(not obstacle)
-    if world.size == 1 and dtype == torch.float32:
+    if lora:
+        # Before sharding, so that rank 0 draws the whole adapter for any number of ranks.
+        policy.adapter = Adapter(policy.model, policy.layers, lora)
+    if frozen:
+        # Not `policy.to`, which would round the rotary frequencies too.
+        for parameter in policy.requires_grad_(False).parameters():
+            parameter.data = parameter.data.to(dtype)
+    if world.size == 1 and (frozen or dtype == torch.float32):
         # With nothing to shard or to cast, FSDP would only copy weights and gradients about.
         return policy.to(world.device)
 

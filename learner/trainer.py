@@ -5,6 +5,7 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,17 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from learner import weights
-from learner.losses import LOSSES
+from learner import lora, weights
+from learner.objective import SUMS, Objective
 from learner.optimizer import AdamW
 from learner.packing import MicroBatch
-from learner.policy import to_device
-from learner.sharding import keep_gathered, load_policy
+from learner.passes import Passes
+from learner.schedule import learning_rate
+from learner.sharding import load_policy
 from learner.world import World
+from schemas import stats
 from schemas.config import Config
-from schemas.errors import RollstreamError
+from schemas.errors import InputError, RollstreamError
 
 
 @contextmanager
@@ -39,7 +42,6 @@ class Trainer:
     @_explaining_out_of_memory()
     def __init__(self, config: Config) -> None:
         settings = config.learner
-        self._config = config
         self.world = World(settings.timeout)
         self._on_gpu = self.world.device.type == "cuda"
         automatic = "bfloat16" if self._on_gpu else "float32"
@@ -48,76 +50,98 @@ class Trainer:
         )
         """Of the compute, and of the servers' weights."""
         torch.manual_seed(config.run.seed)
-        self.policy = load_policy(config.model, self.dtype, self.world)
-        if self._on_gpu if settings.compile is None else settings.compile:
+        adapted = config if settings.lora_rank else None
+        self.policy = load_policy(config.model, self.dtype, self.world, lora=adapted)
+        compiled = self._on_gpu if settings.compile is None else settings.compile
+        if compiled:
             self.policy.compile_parts()
         if settings.activation_checkpointing:
             self.policy.recompute_activations()
         self.optimizer = AdamW(self.policy.model, self.world, settings.offload_optimizer)
+        self._passes = Passes(self.policy, self.world, self.dtype, compiled)
+        self._pending_tokens = 0
+        self.configure(config)
 
         self.packs = self.policy.packs
         """Whether sequences may share a micro-batch."""
         self.manifest = weights.manifest(self.policy, self.dtype)
         """Name, dtype and shape of each tensor in a snapshot. Only rank 0's counts."""
         self.model_config_json: str = weights.config_in(self.policy, self.dtype).to_json_string()
+        self.snapshot_name = "model.safetensors"
+        """The name of the file that holds a snapshot's tensors."""
+        self.snapshot_files = {"config.json": self.model_config_json}
+        """The text files that go beside it."""
+        if self.policy.adapter:
+            self.snapshot_name = lora.WEIGHTS_FILE
+            self.snapshot_files = {lora.CONFIG_FILE: self.policy.adapter.config_json}
         self.snapshot_target: dict[str, Tensor] | None = None
         """Where `snapshot` writes. Set on rank 0 only."""
 
     def configure(self, config: Config) -> None:
-        """Takes up the loss's and the optimizer's settings. The memory settings stay."""
+        """Takes up the loss's and the optimizer's settings. Those of memory and LoRA stay."""
         self._config = config
+        # Both refuse bad settings, which should not wait for the first batch.
+        learning_rate(config, 1)
+        self._objective([], None)
 
     @_explaining_out_of_memory()
-    def step(self, share: list[MicroBatch]) -> dict[str, Any]:
+    def step(self, share: list[MicroBatch], step_number: int | None = None) -> dict[str, Any]:
         """Trains on one batch, of which this rank has `share`. All ranks return the same."""
-        sums = self.forward_backward(share)
-        mine = torch.cat([sums, self.optimizer.squared_norm()[None]]).cpu()
-        tokens = sum(len(micro.targets) for micro in share)
-        rows = self.world.gather(torch.cat([mine, mine.new_tensor([tokens, self._peak_bytes()])]))
-        loss, gap, clipped, entropy, squared_norm, tokens, _ = rows.sum(0).tolist()
-        norm = math.sqrt(squared_norm)
+        objective, updates = self._objective(share, None), _by_update(share)
+        temperature = self._temperature(objective)
+        lr = None if step_number is None else learning_rate(self._config, step_number)
+        # The first update runs on the old weights anyway.
+        olds = [
+            self._passes.logprobs(micros, temperature)
+            if i and "old_logp" in objective.needs
+            else []
+            for i, micros in enumerate(updates)
+        ]
+        sums, results = torch.zeros(len(SUMS), dtype=torch.float64), []
+        for micros, old in zip(updates, olds, strict=True):
+            sums += self._reduce(self._passes.backward(micros, objective, temperature, old))
+            results.append(self.optim_step(lr))
+        results = results or [self.optim_step(lr)]
+        sums[SUMS.index("loss")] /= len(results)
+        worst = {
+            "grad_norm": max(result["grad_norm"] for result in results),
+            "skipped": next((result["skipped"] for result in results if result["skipped"]), ""),
+        }
+        return self._report(objective, sums) | results[-1] | worst
 
+    @_explaining_out_of_memory()
+    def forward_backward(self, share: list[MicroBatch], loss: str | None = None) -> dict[str, Any]:
+        """Adds the gradient of this batch's loss to those since the last `optim_step`.
+
+        `loss` defaults to `learner.loss`, or to "sft" for supervised examples. A batch that was
+        prepared for several updates gives the mean of their losses.
+        """
+        objective, updates = self._objective(share, loss), _by_update(share)
+        temperature = self._temperature(objective)
+        sums = torch.zeros(len(SUMS), dtype=torch.float64)
+        for micros in updates:
+            mine = self._passes.backward(micros, objective, temperature, scale=1 / len(updates))
+            sums += self._reduce(mine)
+        return self._report(objective, sums)
+
+    @_explaining_out_of_memory()
+    def optim_step(self, lr: float | None = None) -> dict[str, Any]:
+        """One update along the gradient, which it clears. `lr` defaults to the schedule's."""
+        if lr is None:
+            lr = learning_rate(self._config, int(self.optimizer.state["updates"]) + 1)
+        mine = [self.optimizer.squared_norm().item(), self._peak_bytes()]
+        squared_norms, peaks = self.world.gather(torch.tensor(mine, dtype=torch.float64)).T
+        norm = math.sqrt(squared_norms.sum())
         skipped = ""
-        if not tokens:
+        if not self._pending_tokens:
             skipped = "no tokens in the loss"
         elif not math.isfinite(norm):
             skipped = "the gradient is not finite"
         else:
-            self.optimizer.update(self._config.learner, norm)
-        self.policy.zero_grad()
-        metrics = {
-            "loss": loss,
-            "grad_norm": norm,
-            "logprob_gap": gap / max(tokens, 1),
-            "clipped_share": clipped / max(tokens, 1),
-            "entropy": entropy / max(tokens, 1),
-            "lr": self._config.learner.lr,
-            "peak_memory_gib": float(rows[:, -1].max()) / 2**30,
-        }
-        # JSON has no NaN.
-        finite = {key: value if math.isfinite(value) else 0.0 for key, value in metrics.items()}
-        return finite | {"skipped": skipped}
-
-    def forward_backward(self, share: list[MicroBatch]) -> Tensor:
-        """Adds to the gradient. Returns this rank's sums of loss, gap, clipped and entropy."""
-        settings, device = self._config.learner, self.world.device
-        sums = torch.zeros(4, dtype=torch.float64, device=device)
-        for micro in share:
-            if self.world.size == 1:
-                keep_gathered(self.policy, last=micro is share[-1])
-            logp, entropy = self.policy(micro, self._config.rollout.temperature)
-            sampled = to_device(micro.logprobs, device)
-            advantages = to_device(micro.advantages, device)
-            losses, clipped = LOSSES[settings.loss](
-                logp, sampled, advantages, settings.clip_low, settings.clip_high
-            )
-            losses = losses * to_device(micro.weights, device)
-            # FSDP averages over the ranks, and the weights are meant for a sum.
-            (losses.sum() * self.world.size).backward()
-            with torch.no_grad():
-                terms = torch.stack([losses, (logp - sampled).abs(), clipped.float(), entropy])
-                sums += terms.sum(1, dtype=torch.float64)
-        return sums
+            self.optimizer.update(self._config.learner, lr, norm)
+        self._clear_gradient()
+        metrics = {"grad_norm": norm, "lr": lr, "peak_memory_gib": float(peaks.max()) / 2**30}
+        return _finite(metrics) | {"skipped": skipped}
 
     @_explaining_out_of_memory()
     def snapshot(self) -> None:
@@ -130,14 +154,13 @@ class Trainer:
 
     def release(self) -> None:
         """Gives back the GPU memory that only a step needs."""
-        self.policy.zero_grad()
         if self._on_gpu:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
         self.world.gather(torch.zeros(1))
 
     def save(self, folder: Path) -> None:
-        """Writes the weights and the optimizer. Any rank's failure is an OSError on rank 0."""
+        """Writes what trains and the optimizer. Any rank's failure is an OSError on rank 0."""
         try:
             dcp.save(self._state(), checkpoint_id=folder, process_group=self.world.control)
         except dcp.CheckpointException as failure:
@@ -149,33 +172,86 @@ class Trainer:
 
     def load(self, folder: Path) -> None:
         """Reads what `save` wrote, with any number of ranks."""
+        state = self._state()
+        self._clear_gradient()
         try:
-            dcp.load(self._state(), checkpoint_id=folder, process_group=self.world.control)
+            dcp.load(state, checkpoint_id=folder, process_group=self.world.control)
         except dcp.CheckpointException as failure:
             raise RollstreamError(
                 f"Cannot load the checkpoint {folder}: {_first_cause(failure)!r}. It is damaged "
-                "or belongs to another model."
+                "or belongs to another model, or to other learner.lora_* settings."
             ) from failure
+        if self.policy.adapter and state["adapter"].tolist() != self.policy.adapter.signature:
+            rank, alpha, layers = state["adapter"].tolist()
+            raise InputError(
+                f"The checkpoint {folder} adapts {layers} layers with learner.lora_rank {rank} and "
+                f"learner.lora_alpha {alpha}. Put those and learner.lora_targets back."
+            )
 
     @_explaining_out_of_memory()
-    def export(self, folder: Path) -> None:
-        """Writes the float32 weights, config and tokenizer for `from_pretrained`."""
+    def export(self, folder: Path, merged: bool = True) -> None:
+        """Writes the float32 model, or only its adapter, with config and tokenizer."""
+        adapter, source = self.policy.adapter, self._config.model
+        if not (merged or adapter):
+            raise InputError("There is no adapter to export: learner.lora_rank is 0.")
         first = self.world.rank == 0
-        tensors = weights.gathered(self.policy, torch.float32)
+        tensors = weights.gathered(self.policy, torch.float32, merged)
         # Copies, because safetensors refuses the views into which fused weights are split.
         kept = {name: tensor.to("cpu", copy=True) for name, tensor in tensors if first}
-        if first:
-            weights.write_model(self.policy, kept, self._config.model, Path(folder))
+        if first and merged:
+            weights.write_model(self.policy, kept, source, Path(folder))
+        elif first and adapter:
+            weights.write_adapter(adapter, kept, source, Path(folder))
+
+    def _objective(self, share: list[MicroBatch], loss: str | None) -> Objective:
+        settings, supervised = self._config.learner, bool(share) and share[0].update.supervised
+        objective = Objective(
+            loss or ("sft" if supervised else settings.loss), settings, supervised
+        )
+        if "reference_logp" in objective.needs:
+            self._passes.use_reference(self._config)
+        return objective
+
+    def _temperature(self, objective: Objective) -> float:
+        return 1.0 if objective.supervised else self._config.rollout.temperature
+
+    def _reduce(self, mine: Tensor) -> Tensor:
+        sums = self.world.gather(mine).sum(0)
+        self._pending_tokens += int(sums[SUMS.index("tokens")])
+        return sums
+
+    def _report(self, objective: Objective, sums: Tensor) -> dict[str, Any]:
+        parts = [] if objective.built_in else self.world.gather_objects(stats.drain())
+        with stats.collecting() as totals:
+            for part in parts:
+                stats.add(part)
+        return _finite(objective.metrics(sums)) | {"stats": totals}
+
+    def _clear_gradient(self) -> None:
+        self.policy.zero_grad()
+        self._pending_tokens = 0
 
     def _state(self) -> dict[str, Any]:
-        model = {name: tensor.detach() for name, tensor in weights.own_tensors(self.policy).items()}
-        return {"model": model, "optimizer": self.optimizer.state}
+        model = {name: t.detach() for name, t in weights.trained_tensors(self.policy).items()}
+        state: dict[str, Any] = {"model": model, "optimizer": self.optimizer.state}
+        if self.policy.adapter:
+            state["adapter"] = torch.tensor(self.policy.adapter.signature)
+        return state
 
     def _peak_bytes(self) -> int:
         if self._on_gpu:
             return torch.cuda.max_memory_allocated()
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _by_update(share: list[MicroBatch]) -> list[list[MicroBatch]]:
+    return [list(micros) for _, micros in groupby(share, lambda micro: micro.update)]
+
+
+def _finite(metrics: dict[str, float]) -> dict[str, Any]:
+    # JSON has no NaN.
+    return {key: value if math.isfinite(value) else 0.0 for key, value in metrics.items()}
 
 
 def _first_cause(failure: dcp.CheckpointException) -> BaseException:

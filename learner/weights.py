@@ -8,15 +8,19 @@ from typing import Any
 import torch
 from huggingface_hub import save_torch_state_dict
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import AutoTokenizer
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
+from learner import lora
 from learner.policy import Policy
 from learner.sharding import hub_options, local
 from schemas.config import ModelConfig
+
+Fetch = Callable[[Tensor], Tensor]
 
 
 def own_tensors(policy: Policy) -> dict[str, Tensor]:
@@ -26,16 +30,26 @@ def own_tensors(policy: Policy) -> dict[str, Tensor]:
     return {n: t for n, t in state.items() if n in unique or not isinstance(t, nn.Parameter)}
 
 
+def trained_tensors(policy: Policy) -> dict[str, Tensor]:
+    """What a checkpoint holds."""
+    return policy.adapter.tensors() if policy.adapter else own_tensors(policy)
+
+
 def manifest(policy: Policy, dtype: torch.dtype) -> list[tuple[str, torch.dtype, tuple[int, ...]]]:
     """What `gathered` yields, in its order."""
-    outlines = _converted(
+    outlines = _published(
         policy, lambda t: torch.empty(t.shape, dtype=_dtype(t, dtype), device="meta")
     )
     return [(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in outlines]
 
 
-def gathered(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """A collective, which every rank must exhaust. It holds one whole layer at a time."""
+def gathered(
+    policy: Policy, dtype: torch.dtype, merged: bool = False
+) -> Iterator[tuple[str, Tensor]]:
+    """The adapter, if there is one and it is not to be merged, or else the model.
+
+    A collective, which every rank must exhaust. It holds one whole layer at a time.
+    """
 
     def whole(tensor: Tensor) -> Tensor:
         wanted = _dtype(tensor, dtype)
@@ -43,7 +57,7 @@ def gathered(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]
             return tensor.detach().to(wanted).full_tensor()  # type: ignore[attr-defined]
         return local(tensor).to(wanted)
 
-    return _converted(policy, whole)
+    return _converted(policy, whole) if merged else _published(policy, whole)
 
 
 def config_in(policy: Policy, dtype: torch.dtype) -> Any:
@@ -67,6 +81,23 @@ def write_model(
     config.save_pretrained(folder)
     # `save_pretrained` would refuse the contradictory defaults that many published models have.
     policy.model.generation_config.to_json_file(folder / "generation_config.json")
+    _write_tokenizer(source, folder)
+
+
+def write_adapter(
+    adapter: lora.Adapter, tensors: dict[str, Tensor], source: ModelConfig, folder: Path
+) -> None:
+    """A folder that peft and vLLM load."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        save_file(tensors, folder / lora.WEIGHTS_FILE, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {folder}: {error}") from error
+    (folder / lora.CONFIG_FILE).write_text(adapter.config_json, encoding="utf-8")
+    _write_tokenizer(source, folder)
+
+
+def _write_tokenizer(source: ModelConfig, folder: Path) -> None:
     tokenizer: Any = AutoTokenizer.from_pretrained(source.path, **hub_options(source))
     if source.chat_template:
         tokenizer.chat_template = source.chat_template
@@ -78,7 +109,13 @@ def _dtype(tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
     return dtype if isinstance(tensor, nn.Parameter) else tensor.dtype
 
 
-def _converted(policy: Policy, fetch: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+def _published(policy: Policy, fetch: Fetch) -> Iterator[tuple[str, Tensor]]:
+    if policy.adapter:
+        return ((name, fetch(tensor)) for name, tensor in policy.adapter.tensors().items())
+    return _converted(policy, fetch)
+
+
+def _converted(policy: Policy, fetch: Fetch) -> Iterator[tuple[str, Tensor]]:
     # transformers fuses and renames some weights on loading, always within a layer.
     layer_of = {
         id(tensor): index
@@ -90,4 +127,6 @@ def _converted(policy: Policy, fetch: Callable[[Tensor], Tensor]) -> Iterator[tu
         parts.setdefault(layer_of.get(id(tensor)), {})[name] = tensor
     for part in parts.values():
         fetched = {name: fetch(tensor) for name, tensor in part.items()}
+        if policy.adapter:
+            fetched = policy.adapter.merge(fetched)
         yield from revert_weight_conversion(policy.model, fetched).items()

@@ -55,5 +55,12 @@ class World:
         dist.all_gather(rows, values, group=self.control)
         return torch.stack(rows)
 
+    def gather_objects(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.control)
+        return values
+
     def leave(self) -> None:
         dist.destroy_process_group()

@@ -1,13 +1,20 @@
 """The `[learner]` section."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from msgspec import Meta
+from msgspec.structs import replace
 
+from schemas.imports import anchor
 from schemas.section import Count, Natural, NonNegative, Positive, Section
 
 Beta = Annotated[float, Meta(ge=0, lt=1)]
+UpToOne = Annotated[float, Meta(ge=0, le=1)]
+FromOne = Annotated[float, Meta(ge=1, le=1e12)]
+
+LOSS_NAMES = ("dppo", "ppo", "cispo", "gspo", "decoupled_ppo", "sft")
 
 
 class LearnerConfig(Section, frozen=True):
@@ -35,20 +42,57 @@ class LearnerConfig(Section, frozen=True):
     filter_zero_variance: bool = True
     """Leave a group whose rewards are all equal out of the batch."""
 
-    loss: Literal["dppo", "ppo"] = "dppo"
-    """The policy loss."""
+    advantage: Literal["grpo", "dr_grpo", "rloo"] = "grpo"
+    """How a reward is compared with the others of its group."""
+    normalize_by: Literal["token", "sequence"] | Count = "token"
+    """The loss is a mean over tokens, over episodes, or over episodes of this fixed length."""
+    mask_truncated: bool = False
+    """Keep truncated episodes out of the loss. Their rewards still count in the advantages."""
+
+    loss: str = "dppo"
+    """`dppo`, `ppo`, `cispo`, `gspo`, `decoupled_ppo`, `sft`, or your own as `file.py:function`."""
     clip_low: NonNegative = 0.2
-    """How far a token may fall: in probability for `dppo`, in ratio for `ppo`."""
+    """How far a token may fall: in probability for `dppo`, in ratio for the others."""
     clip_high: NonNegative = 0.2
     """How far a token may rise, likewise."""
+    dual_clip: FromOne | None = None
+    """Ratio above which `ppo`, `gspo` and `decoupled_ppo` clip a negative advantage too."""
+    ratio_cap: FromOne | None = None
+    """Truncated importance sampling: the largest importance weight. Default: no limit."""
+    token_ratio_bounds: tuple[UpToOne, FromOne] | None = None
+    """`[low, high]`: mask a token whose learner-to-sampler ratio lies outside."""
+    sequence_ratio_bounds: tuple[UpToOne, FromOne] | None = None
+    """`[low, high]`: mask an episode whose ratios' geometric mean lies outside."""
+    kl_coef: NonNegative = 0.0
+    """Weight of the KL divergence from the reference model."""
+    reference_model: str = ""
+    """A Hugging Face id or a folder, with the same vocabulary. Default: the initial weights."""
+
+    updates_per_batch: Count = 1
+    """Optimizer updates in a step, each on its own part of the batch's groups."""
     lr: NonNegative = 1e-6
-    """AdamW's learning rate."""
+    """AdamW's learning rate, at the peak of the schedule."""
+    warmup_steps: Natural = 0
+    """Steps over which the learning rate rises to `lr`."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after the warm-up."""
+    schedule_steps: Count | None = None
+    """Length of the schedule, with its warm-up. Default: `run.steps`."""
+    final_lr_share: UpToOne = 0.0
+    """The share of `lr` at which the schedule ends, and stays."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's decay rates."""
     weight_decay: NonNegative = 0.0
     """AdamW's weight decay."""
     max_grad_norm: Positive = 1.0
     """The gradient is scaled down to this norm."""
+
+    lora_rank: Natural = 0
+    """Train a LoRA adapter of this rank and freeze the model. 0 trains all weights."""
+    lora_alpha: Count = 32
+    """The adapter's output is scaled by `lora_alpha / lora_rank`."""
+    lora_targets: list[str] = []
+    """Linear layers to adapt, such as `q_proj`. Default: all in the transformer's layers."""
 
     pack_tokens: Count = 8192
     """Token budget of a micro-batch. A longer sequence trains alone, uncut."""
@@ -66,6 +110,17 @@ class LearnerConfig(Section, frozen=True):
     max_log_mib: Positive = 1024.0
     """Size of the trained part of the trajectory log that forces a checkpoint, which trims it."""
 
+    def __post_init__(self) -> None:
+        if self.loss not in LOSS_NAMES and ":" not in self.loss:
+            raise ValueError(
+                f'learner.loss is "{self.loss}". Choose from {", ".join(LOSS_NAMES)}, '
+                'or name your own as "file.py:function"'
+            )
+
     def relative_to(self, folder: Path) -> Self:
         """This section with its paths made absolute."""
-        return self
+        reference = self.reference_model
+        path = folder / Path(reference).expanduser()
+        if reference and (reference[0] in "./~" or path.is_dir()):
+            reference = os.path.normpath(path)
+        return replace(self, loss=anchor(self.loss, folder), reference_model=reference)

@@ -4,6 +4,7 @@ import statistics
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
@@ -117,7 +118,7 @@ def whole(tensor):
 
 
 def gradients(model):
-    return {name: whole(parameter.grad) for name, parameter in model.named_parameters()}
+    return {name: whole(p.grad) for name, p in model.named_parameters() if p.requires_grad}
 
 
 def parameters(model):
@@ -136,7 +137,11 @@ def distance(ours, expected):
 
 
 def share_of(trainer, groups, pack_tokens=8192):
-    settings = LearnerConfig(max_staleness=MAX_STALENESS, pack_tokens=pack_tokens)
+    return share_under(trainer, groups, LearnerConfig(max_staleness=MAX_STALENESS), pack_tokens)
+
+
+def share_under(trainer, groups, settings, pack_tokens=8192):
+    settings = replace(settings, pack_tokens=pack_tokens)
     batch = prepare(groups, VERSION, settings, trainer.world.size, trainer.packs)
     return batch.shares[trainer.world.rank]
 

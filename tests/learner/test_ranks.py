@@ -22,7 +22,7 @@ from tests.learner.reference import (
     random_groups,
     share_of,
 )
-from tests.learner.two_ranks import CASES, ONE_SAMPLE
+from tests.learner.two_ranks import ALGORITHMS, CASES, ONE_SAMPLE, two_steps
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +79,30 @@ def test_snapshot_of_shards_holds_what_the_model_file_holds(folder, seen, case):
     dtype = torch.bfloat16 if case == "bfloat16" else torch.float32
     expected = {name: tensor.to(dtype) for name, tensor in stored.items()}
     torch.testing.assert_close(seen[0][case]["snapshot"], expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_two_ranks_start_and_train_as_one_does(folder, seen, name):
+    (_, one), two = two_steps(folder, name, budget=8192), seen[0][name]
+    assert two["metrics"] == seen[1][name]["metrics"]
+    assert flat(two["start"]).equal(flat(one["start"]))
+    assert distance(two["end"], one["end"]) < 1e-4
+    for key, value in one["metrics"].items():
+        if key not in ("stats", "skipped", "peak_memory_gib"):
+            assert two["metrics"][key] == pytest.approx(value, rel=1e-3, abs=1e-6), key
+    if name == "own":
+        assert two["metrics"]["stats"]["tokens"][0] == one["metrics"]["stats"]["tokens"][0] > 0
+
+
+def test_plain_process_exports_the_adapter_that_two_ranks_saved(folder, seen, tmp_path):
+    trainer = Trainer(config_for(folder / "llama", lora_rank=3))
+    trainer.load(folder / "lora-from-two")
+    trainer.export(tmp_path / "adapter", merged=False)
+    trainer.export(tmp_path / "merged")
+    adapter = load_file(tmp_path / "adapter/adapter_model.safetensors")
+    assert flat(adapter).equal(flat(seen[0]["lora"]["end"]))
+    ours, theirs = (plain_model(each) for each in (tmp_path / "merged", folder / "lora-merged"))
+    assert flat(parameters(ours)).equal(flat(parameters(theirs)))
 
 
 def test_ranks_report_skip_and_refuse_alike(seen):

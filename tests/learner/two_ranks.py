@@ -9,7 +9,9 @@ import torch
 from learner.batch import prepare
 from learner.ranks import Ranks
 from learner.trainer import Trainer
+from schemas import stats
 from schemas.errors import InputError
+from tests.learner.formulas import GROUPS
 from tests.learner.reference import (
     VERSION,
     config_for,
@@ -19,6 +21,7 @@ from tests.learner.reference import (
     random_groups,
     segment,
     share_of,
+    share_under,
     snapshot_of,
 )
 
@@ -30,10 +33,36 @@ CASES = {
     "unpacked": ("gemma2", {}),
     "bfloat16": ("phi", {"dtype": "bfloat16"}),
 }
+ALGORITHMS = {
+    "episodes": dict(loss="gspo", normalize_by="sequence", sequence_ratio_bounds=(0.5, 1.5)),
+    "updates": dict(loss="decoupled_ppo", updates_per_batch=3, kl_coef=0.5),
+    "lora": dict(loss="gspo", updates_per_batch=2, kl_coef=0.5, lora_rank=3),
+    "own": dict(loss="tests.learner.two_ranks:counting", updates_per_batch=4),
+}
+
+
+def counting(logp, advantage):
+    stats.scalar("tokens", len(logp))
+    return -advantage * logp
+
+
+def two_steps(folder, name, budget):
+    config = config_for(folder / "llama", activation_checkpointing=True, **ALGORITHMS[name])
+    trainer = Trainer(config)
+    start = snapshot_of(trainer)
+    share = share_under(trainer, GROUPS, config.learner, budget)
+    metrics = [trainer.step(share, number) for number in (1, 2)][-1]
+    return trainer, {"start": start, "metrics": metrics, "end": snapshot_of(trainer)}
 
 
 def side_by_side(folder):
     seen = {}
+    for name in ALGORITHMS:
+        trainer, seen[name] = two_steps(folder, name, budget=12)
+        if name == "lora":
+            trainer.save(folder / "lora-from-two")
+            trainer.export(folder / "lora-merged")
+
     for name, (kind, options) in CASES.items():
         trainer = Trainer(config_for(folder / kind, **options))
         seen[name] = {

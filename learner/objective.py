@@ -1,0 +1,135 @@
+"""What an update minimises: a loss, the ratio masks and the KL term, and what is logged of them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from learner.losses import LOSSES, kl_estimate
+from schemas.errors import InputError
+from schemas.imports import load
+from schemas.learner import LearnerConfig
+
+# A loss is given those of these that it names as parameters.
+FROM_SAMPLER = ("sampled_logp", "advantage", "sequence_log_ratio")
+TENSORS = ("logp", "old_logp", "reference_logp", "entropy", *FROM_SAMPLER)
+SETTINGS = ("clip_low", "clip_high", "dual_clip", "ratio_cap")
+
+SUMS = ("loss", "tokens", "entropy", "clipped", "gap", "masked", "ratio", "ratio_squared", "kl")
+
+
+class Objective:
+    def __init__(self, loss: str, settings: LearnerConfig, supervised: bool = False) -> None:
+        self._name, self._settings = loss, settings
+        self.built_in = loss in LOSSES
+        self._function = LOSSES[loss] if self.built_in else load(loss, "learner.loss")
+        self._parameters = _parameters(self._function, loss)
+        self.supervised = supervised or loss == "sft"
+        """Then the temperature is 1, and there are neither masks nor a KL term."""
+        self.needs = set(self._parameters)
+        """The inputs that cost a forward pass are computed only if they are named here."""
+        if self.supervised:
+            if absent := sorted(self.needs.intersection(FROM_SAMPLER)):
+                raise InputError(
+                    f'The loss "{loss}" needs {absent[0]}, which supervised examples lack. '
+                    'Use "sft".'
+                )
+            return
+        for key in ("dual_clip", "ratio_cap"):
+            if getattr(settings, key) and key not in self._parameters:
+                raise InputError(
+                    f'learner.{key} is set, but the loss "{loss}" has no parameter {key}. '
+                    "Remove the key or choose another loss."
+                )
+        if settings.kl_coef:
+            self.needs.add("reference_logp")
+        if settings.sequence_ratio_bounds:
+            self.needs.add("sequence_log_ratio")
+
+    def __call__(self, inputs: dict[str, Tensor], weights: Tensor) -> tuple[Tensor, Tensor]:
+        """A micro-batch's part of the loss, and its `SUMS` in float64. Inputs are float32[N]."""
+        logp = inputs["logp"]
+        log_ratio = logp.detach() - inputs["sampled_logp"]
+        masked = self._masked(log_ratio, inputs)
+        if masked is not None:
+            # A zero weight would let a masked token's infinite gradient through as NaN.
+            logp = torch.where(masked, logp.detach(), logp)
+        losses, clipped = self._losses(inputs | {"logp": logp})
+        kl = nothing = torch.zeros_like(log_ratio)
+        if "reference_logp" in inputs:
+            kl = kl_estimate(logp, inputs["reference_logp"])
+            if self._settings.kl_coef and not self.supervised:
+                losses = losses + self._settings.kl_coef * kl
+        if masked is not None:
+            losses = losses.masked_fill(masked, 0)
+        losses = losses * weights
+        with torch.no_grad():
+            ratio = log_ratio.double().exp()
+            terms = [losses, nothing + 1, inputs["entropy"], clipped, log_ratio.abs()]
+            terms += [nothing if masked is None else masked, ratio, ratio.square(), kl]
+            sums = torch.stack(terms).sum(1)
+        return losses.sum(), sums
+
+    def metrics(self, sums: Tensor) -> dict[str, float]:
+        """From `SUMS` over micro-batches and ranks."""
+        total = dict(zip(SUMS, sums.tolist(), strict=True))
+        tokens = max(total["tokens"], 1)
+        metrics = {"loss": total["loss"], "entropy": total["entropy"] / tokens}
+        if "reference_logp" in self.needs:
+            metrics["kl"] = total["kl"] / tokens
+        if self.supervised:
+            return metrics
+        squares = tokens * total["ratio_squared"]
+        return metrics | {
+            "logprob_gap": total["gap"] / tokens,
+            "clipped_share": total["clipped"] / tokens,
+            "masked_share": total["masked"] / tokens,
+            "effective_sample_size": total["ratio"] * total["ratio"] / squares if squares else 0.0,
+        }
+
+    def _masked(self, log_ratio: Tensor, inputs: dict[str, Tensor]) -> Tensor | None:
+        if self.supervised:
+            return None
+        masked = None
+        if bounds := self._settings.token_ratio_bounds:
+            masked = _outside(log_ratio, *bounds)
+        if bounds := self._settings.sequence_ratio_bounds:
+            outside = _outside(inputs["sequence_log_ratio"], *bounds)
+            masked = outside if masked is None else masked | outside
+        return masked
+
+    def _losses(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        logp = inputs["logp"]
+        # A rank with nothing to do has no tokens, which a user's loss need not expect.
+        result: Any = logp
+        if len(logp):
+            given = inputs | {key: getattr(self._settings, key) for key in SETTINGS}
+            result = self._function(**{name: given[name] for name in self._parameters})
+        pair = result if isinstance(result, tuple) else (result, torch.zeros_like(logp))
+        shaped = all(isinstance(part, Tensor) and part.shape == logp.shape for part in pair)
+        if len(pair) != 2 or not shaped or not pair[0].requires_grad:
+            raise InputError(
+                f"learner.loss: {self._name} must return a loss for each token: a tensor with the "
+                "shape of logp, computed from it. It may add a boolean tensor of clipped tokens."
+            )
+        return pair
+
+
+def _parameters(function: Callable[..., Any], name: str) -> list[str]:
+    if not callable(function):
+        raise InputError(f"learner.loss: {name} is not a function.")
+    known, parameters = (*TENSORS, *SETTINGS), inspect.signature(function).parameters
+    for key, parameter in parameters.items():
+        if key not in known and parameter.default is parameter.empty:
+            raise InputError(
+                f'learner.loss: {name} takes "{parameter}". A loss names those that it needs of: '
+                f"{', '.join(known)}."
+            )
+    return [key for key in parameters if key in known]
+
+
+def _outside(log_ratio: Tensor, low: float, high: float) -> Tensor:
+    ratio = log_ratio.exp()
+    return (ratio < low) | (ratio > high)

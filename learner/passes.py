@@ -1,0 +1,123 @@
+"""The forward and backward passes of one update, with the extra ones that its objective needs."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from learner.objective import SUMS, Objective
+from learner.packing import MicroBatch
+from learner.policy import Policy, to_device
+from learner.sharding import hub_options, keep_gathered, load_policy
+from learner.world import World
+from schemas.config import Config
+from schemas.errors import InputError
+
+
+class Passes:
+    """Every method is a collective. All ranks have equally many micro-batches of an update."""
+
+    def __init__(self, policy: Policy, world: World, dtype: torch.dtype, compiled: bool) -> None:
+        self._policy, self._world, self._dtype, self._compiled = policy, world, dtype, compiled
+        self._reference: Policy | None = None
+        self._reference_path = ""
+
+    def use_reference(self, config: Config) -> None:
+        """Loads the reference model, unless it is loaded or is the policy without its adapter."""
+        path = config.learner.reference_model or config.model.path
+        if path == self._reference_path:
+            return
+        self._reference = None
+        if not (self._policy.adapter and path == config.model.path):
+            self._reference = self._load_reference(config, path)
+        self._reference_path = path
+
+    @torch.no_grad()
+    def logprobs(self, micros: Sequence[MicroBatch], temperature: float) -> list[Tensor]:
+        """`backward` must follow before an update, since only it lets go of gathered weights."""
+        return [self._policy(micro, temperature)[0] for micro in self._in_turn(micros)]
+
+    def backward(
+        self,
+        micros: Sequence[MicroBatch],
+        objective: Objective,
+        temperature: float,
+        old_logps: Sequence[Tensor] = (),
+        scale: float = 1.0,
+    ) -> Tensor:
+        """Adds to the gradient, and returns this rank's `SUMS`.
+
+        Without `old_logps`, the weights are still those from before the batch.
+        """
+        device, needs = self._world.device, objective.needs
+        sums = torch.zeros(len(SUMS), dtype=torch.float64, device=device)
+        totals = None
+        if "sequence_log_ratio" in needs and micros[0].update.splits_episodes:
+            parts = map(_episode_totals, micros, self.logprobs(micros, temperature))
+            totals = self._world.gather(torch.stack(list(parts)).sum(0)).sum(0).to(device)
+        for i, micro in enumerate(self._in_turn(micros)):
+            inputs = {
+                "sampled_logp": to_device(micro.logprobs, device),
+                "advantage": to_device(micro.advantages, device),
+            }
+            if "reference_logp" in needs:
+                inputs["reference_logp"] = self._reference_logprobs(micro, temperature)
+            inputs["logp"], inputs["entropy"] = self._policy(micro, temperature)
+            logp = inputs["logp"].detach()
+            inputs["old_logp"] = old_logps[i] if old_logps else logp
+            if "sequence_log_ratio" in needs:
+                whole = _episode_totals(micro, logp) if totals is None else totals
+                log_ratio, tokens = whole[:, to_device(micro.episodes, device)]
+                inputs["sequence_log_ratio"] = (log_ratio / tokens).float()
+            loss, terms = objective(inputs, to_device(micro.weights, device))
+            # FSDP averages over the ranks, and the weights are meant for a sum.
+            (loss * (scale * self._world.size)).backward()
+            sums += terms
+        sums[SUMS.index("loss")] *= scale
+        return sums
+
+    def _in_turn(self, micros: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
+        for micro in micros:
+            if self._world.size == 1:
+                keep_gathered(self._policy, last=micro is micros[-1])
+            yield micro
+
+    @torch.no_grad()
+    def _reference_logprobs(self, micro: MicroBatch, temperature: float) -> Tensor:
+        if self._reference is not None:
+            return self._reference(micro, temperature)[0]
+        assert self._policy.adapter
+        with self._policy.adapter.switched_off():
+            return self._policy(micro, temperature)[0]
+
+    def _load_reference(self, config: Config, path: str) -> Policy:
+        other = path != config.model.path
+        source = replace(config.model, path=path, revision=None) if other else config.model
+        try:
+            reference = load_policy(source, self._dtype, self._world, frozen=True)
+        except InputError as error:
+            raise InputError(str(error).replace("model.path", "learner.reference_model")) from error
+        if other:
+            ours, theirs = (
+                AutoTokenizer.from_pretrained(each.path, **hub_options(each)).get_vocab()
+                for each in (config.model, source)
+            )
+            if ours != theirs or (self._policy.packs and not reference.packs):
+                fault = "has another vocabulary" if ours != theirs else "cannot be packed"
+                raise InputError(
+                    f"learner.reference_model: {path} {fault}. Choose a model of the same family "
+                    "as model.path."
+                )
+        if self._compiled:
+            reference.compile_parts()
+        return reference
+
+
+def _episode_totals(micro: MicroBatch, logp: Tensor) -> Tensor:
+    """float64[2, episodes]: each one's sum of log (pi / mu), and its tokens, in this part."""
+    log_ratio = (logp - to_device(micro.logprobs, logp.device)).double()
+    terms = torch.stack([log_ratio, torch.ones_like(log_ratio)])
+    totals = terms.new_zeros(2, micro.update.episodes)
+    return totals.index_add_(1, to_device(micro.episodes, logp.device).long(), terms)

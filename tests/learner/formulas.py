@@ -1,0 +1,111 @@
+"""Every algorithm as its paper writes it: one episode at a time, in float64, by autograd."""
+
+import copy
+import statistics
+
+import numpy as np
+import torch
+
+from tests.learner.reference import MAX_STALENESS, TEMPERATURE, VERSION, gradients, random_groups
+
+# The sampler's logprobs are random, so ratios lie on both sides of every bound.
+GROUPS = random_groups(3, count=4)
+GROUPS[1].trajectories[1].truncated = GROUPS[2].trajectories[0].truncated = True
+
+
+def episode_logprobs(model, trajectory):
+    """The learner's and the sampler's, of the tokens in the loss."""
+    ours, theirs = [], []
+    for part in trajectory.segments:
+        ids = torch.tensor(np.frombuffer(part.token_ids, "<i4").tolist())
+        table = (model(ids[None], use_cache=False).logits[0] / TEMPERATURE).log_softmax(-1)
+        kept = torch.tensor(np.frombuffer(part.versions, "<i4") >= VERSION - MAX_STALENESS)
+        ours.append(table[torch.arange(part.start, len(ids)) - 1, ids[part.start :]][kept])
+        theirs.append(torch.tensor(np.frombuffer(part.logprobs, "<f4")).double()[kept])
+    return torch.cat(ours), torch.cat(theirs)
+
+
+def advantage_of(rewards, i, kind):
+    if kind == "rloo":
+        return rewards[i] - statistics.mean(rewards[:i] + rewards[i + 1 :])
+    spread = statistics.stdev(rewards) + 1e-6 if kind == "grpo" else 1
+    return (rewards[i] - statistics.mean(rewards)) / spread
+
+
+def token_losses(s, logp, old, sampled, a):
+    r, cap = (logp - sampled).exp(), s.ratio_cap or np.inf
+    if s.loss == "cispo":
+        return -r.detach().clamp(max=min(1 + s.clip_high, cap)) * a * logp, r > 1 + s.clip_high
+    if s.loss == "dppo":
+        moved = (logp.exp() - sampled.exp()) * np.sign(a)
+        clipped = moved > (s.clip_high if a > 0 else s.clip_low)
+        return -r * a * ~clipped * (cap / r.detach()).clamp(max=1), clipped
+    if s.loss == "gspo":
+        r = (r.prod() ** (1 / len(r))).expand(len(r))
+    weight = (cap / r.detach()).clamp(max=1)
+    if s.loss == "decoupled_ppo":
+        r, weight = (logp - old).exp(), (old - sampled).exp().clamp(max=cap)
+    gain = torch.minimum(r * a, r.clamp(1 - s.clip_low, 1 + s.clip_high) * a)
+    if s.dual_clip and a < 0:
+        gain = gain.clamp(min=s.dual_clip * a)
+    return -weight * gain, gain != r * a
+
+
+def backward(model, groups, s, before, reference):
+    """Fills the gradient. Returns the loss, and what the metrics need of each token."""
+    episodes, seen = [], []
+    for each in groups:
+        rewards = [trajectory.reward for trajectory in each.trajectories]
+        for i, trajectory in enumerate(each.trajectories):
+            logp, sampled = episode_logprobs(model, trajectory)
+            if not len(logp) or (s.mask_truncated and trajectory.truncated):
+                continue
+            with torch.no_grad():
+                old = episode_logprobs(before, trajectory)[0]
+                anchor = episode_logprobs(reference, trajectory)[0] if s.kl_coef else old
+            a = advantage_of(rewards, i, s.advantage)
+            losses, clipped = token_losses(s, logp, old, sampled, a)
+            r, q = (logp.detach() - sampled).exp(), (anchor - logp).exp()
+            kl, kept = q - q.log() - 1, torch.ones_like(r, dtype=torch.bool)
+            for bounds, ratio in [
+                (s.token_ratio_bounds, r),
+                (s.sequence_ratio_bounds, r.prod() ** (1 / len(r))),
+            ]:
+                if bounds:
+                    kept &= (bounds[0] <= ratio) & (ratio <= bounds[1])
+            episodes.append((losses + s.kl_coef * kl) * kept)
+            seen.append(torch.stack([r, clipped, ~kept, kl.detach()]))
+    if s.normalize_by == "token":
+        loss = torch.cat(episodes).mean()
+    elif s.normalize_by == "sequence":
+        loss = torch.stack([each.mean() for each in episodes]).mean()
+    else:
+        loss = torch.stack([each.sum() / s.normalize_by for each in episodes]).mean()
+    loss.backward()
+    return loss.item(), torch.cat(seen, dim=1)
+
+
+def step(model, parts, s, reference=None):
+    """Trains the model on each part in turn. Returns the last gradient and the step's metrics."""
+    before = copy.deepcopy(model)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, s.lr, weight_decay=0)
+    losses, seen, norms = [], [], []
+    for groups in parts:
+        optimizer.zero_grad()
+        loss, tokens = backward(model, groups, s, before, reference or before)
+        gradient = gradients(model)
+        norms.append(torch.nn.utils.clip_grad_norm_(trained, s.max_grad_norm).item())
+        optimizer.step()
+        losses.append(loss)
+        seen.append(tokens)
+    r, clipped, masked, kl = torch.cat(seen, dim=1).numpy()
+    metrics = {
+        "loss": np.mean(losses),
+        "grad_norm": max(norms),
+        "clipped_share": clipped.mean(),
+        "masked_share": masked.mean(),
+        "effective_sample_size": r.mean() ** 2 / (r**2).mean(),
+        "logprob_gap": np.abs(np.log(r)).mean(),
+    }
+    return gradient, metrics | ({"kl": kl.mean()} if s.kl_coef else {})
