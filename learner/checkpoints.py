@@ -3,7 +3,7 @@
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -23,6 +23,8 @@ class Checkpoint(Struct, kw_only=True):
     """All that a checkpoint holds besides its tensors. Step 0 has none: they are the model's."""
 
     format: int = FORMAT
+    kind: Literal["train", "sft"] = "train"
+    """The command that wrote it."""
     run_id: str
     step: int = 0
     trained: int = 0
@@ -36,6 +38,20 @@ class Checkpoint(Struct, kw_only=True):
     """How far the run folder's records went."""
 
 
+def read_checkpoint(folder: Path) -> Checkpoint | None:
+    file = folder / STATE_FILE
+    try:
+        data = file.read_bytes()
+        check_format(msgspec.json.decode(data, type=_Versioned).format, str(folder))
+        return msgspec.json.decode(data, type=Checkpoint)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except msgspec.DecodeError as error:
+        raise InputError(
+            f"{file} is damaged: {error}. Remove its folder to resume from the one before."
+        ) from None
+
+
 class Checkpoints:
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
@@ -43,28 +59,16 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
 
-    def _complete(self) -> list[Path]:
+    def complete(self) -> list[Path]:
         paths = [state.parent for state in self.folder.glob(f"step-*/{STATE_FILE}")]
         return sorted(paths, key=lambda path: (len(path.name), path.name))
 
     def latest(self) -> Checkpoint | None:
-        if not (paths := self._complete()):
-            return None
-        file = paths[-1] / STATE_FILE
-        try:
-            data = file.read_bytes()
-            check_format(msgspec.json.decode(data, type=_Versioned).format, str(paths[-1]))
-            return msgspec.json.decode(data, type=Checkpoint)
-        except msgspec.DecodeError as error:
-            raise InputError(
-                f"{file} is damaged: {error}. Remove its folder to resume from the one before."
-            ) from None
-
-    def is_complete(self, step: int) -> bool:
-        return (self.path(step) / STATE_FILE).exists()
+        paths = self.complete()
+        return read_checkpoint(paths[-1]) if paths else None
 
     def remove_incomplete(self) -> None:
-        for path in set(self.folder.glob("step-*")) - set(self._complete()):
+        for path in set(self.folder.glob("step-*")) - set(self.complete()):
             shutil.rmtree(path)
 
     def commit(self, checkpoint: Checkpoint, history: Path, keep: int) -> None:
@@ -75,7 +79,7 @@ class Checkpoints:
         write_atomically(path / HISTORY_FILE, history.read_bytes())
         write_atomically(path / STATE_FILE, msgspec.json.encode(checkpoint))
         _sync(self.folder)
-        for old in self._complete()[:-keep]:
+        for old in self.complete()[:-keep]:
             (old / STATE_FILE).unlink()
             shutil.rmtree(old)
 

@@ -14,7 +14,7 @@ import os
 import shutil
 import struct
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,7 +27,6 @@ from schemas.messages import Label
 if TYPE_CHECKING:
     import torch
 
-WEIGHTS_FILE = "model.safetensors"
 SHARED_MEMORY = Path("/dev/shm")
 
 Manifest = Sequence[tuple[str, "torch.dtype", Sequence[int]]]
@@ -75,10 +74,12 @@ def _locked(snapshot: Path, mode: int) -> Iterator[bool]:
 
 
 class SnapshotWriter:
-    def __init__(self, folder: Path, manifest: Manifest, model_config_json: str) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, name: str, files: Mapping[str, str]) -> None:
+        """`name` is the tensors' file, and `files` are the texts that stand beside it."""
         self.folder = folder
         self.manifest = manifest
-        self.model_config_json = model_config_json
+        self.name = name
+        self.files = files
         self._slots: dict[Path, dict[str, torch.Tensor]] = {}
         """The mapped tensors of each snapshot, oldest first."""
 
@@ -114,7 +115,8 @@ class SnapshotWriter:
         path = self.folder / f"new-{uuid.uuid4().hex}"
         path.mkdir()
         (path / "lock").touch()
-        (path / "config.json").write_text(self.model_config_json)
+        for name, text in self.files.items():
+            (path / name).write_text(text)
         # safetensors allows no gaps, so the widest types go first to keep every tensor aligned.
         spans, size = {}, 0
         for name, dtype, shape in sorted(self.manifest, key=lambda each: -each[1].itemsize):
@@ -131,7 +133,7 @@ class SnapshotWriter:
             }
         )
         header += b" " * (-(8 + len(header)) % 64)
-        memory = _map_new_file(path / WEIGHTS_FILE, struct.pack("<Q", len(header)) + header, size)
+        memory = _map_new_file(path / self.name, struct.pack("<Q", len(header)) + header, size)
         whole = torch.frombuffer(memory, dtype=torch.uint8)
         if torch.cuda.is_initialized() and path.is_relative_to(SHARED_MEMORY):
             # Page-locked memory takes copies from a GPU several times faster.

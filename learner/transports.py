@@ -13,8 +13,6 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.multiprocessing.reductions import reduce_tensor
 
-from learner.snapshots import WEIGHTS_FILE
-
 
 class Staging:
     """A snapshot's tensors on each device that sends, loaded before any server is paused."""
@@ -31,7 +29,7 @@ class Staging:
         return cls([f"cuda:{index}" for index in range(gpus)])
 
     def load(self, snapshot: Path) -> None:
-        mapped = load_file(snapshot / WEIGHTS_FILE)
+        mapped = load_file(snapshot / "model.safetensors")
         for device, copy in self.copies.items():
             for name, tensor in mapped.items():
                 if name not in copy:

@@ -18,6 +18,17 @@ class Registry:
     async def processes(self) -> list[Process]:
         return [decode(record, Process) for record in await self.store.run("heartbeat")]
 
+    async def count_restart(self, service: str) -> None:
+        await self.store.redis.hincrby(self.store.key("restarts"), service, 1)
+
+    async def restarts(self) -> dict[str, int]:
+        counts = await self.store.redis.hgetall(self.store.key("restarts"))
+        return {service.decode(): int(count) for service, count in counts.items()}
+
+    async def ask_to_stop(self) -> None:
+        """The learner's supervisor takes it as it would Ctrl-C."""
+        await self.store.redis.hset(self.store.key("state"), "stop", 1)
+
     async def servers(self) -> list[Server]:
         records = await self.store.redis.hvals(self.store.key("servers"))
         return [decode(record, Server) for record in records]

@@ -14,6 +14,7 @@ from msgspec import Struct
 from redis import exceptions
 
 from pipeline.store import RETRY_PAUSE, Store
+from schemas import stats
 from schemas.errors import TaskError
 from schemas.messages import Reply, Row, Score, decode, encode
 
@@ -34,6 +35,7 @@ class Result(Struct):
     job: str
     scores: list[Score] = []
     error: str = ""
+    noted: stats.Stats = {}
 
 
 class ScoringClient:
@@ -61,6 +63,7 @@ class ScoringClient:
             del self._waiting[job_id]
         if (result := future.result()).error:
             raise TaskError(result.error)
+        stats.add(result.noted)
         return result.scores
 
     async def collect(self) -> None:
@@ -145,7 +148,9 @@ class ScoringServer:
     async def _score(self, ctx: dict[str, Any], *args: Any, **_: Any) -> None:
         request: Request = decode(args[0], Request)
         try:
-            result = Result(ctx["job_id"], await self.scoring(request.row, request.replies))
+            with stats.collecting() as noted:
+                scores = await self.scoring(request.row, request.replies)
+            result = Result(ctx["job_id"], scores, noted=noted)
         except TaskError as error:
             result = Result(ctx["job_id"], error=str(error))
         except Exception as error:

@@ -1,6 +1,7 @@
 """One run's keys in Redis, and the connection and scripts that reach them."""
 
 import asyncio
+import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -17,6 +18,8 @@ from schemas.messages import FORMAT, check_format
 
 LUA = Path(__file__).with_name("lua")
 RETRY_PAUSE = 0.25
+_TCP = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
+KEEPALIVE = {getattr(socket, name): value for name, value in _TCP.items() if hasattr(socket, name)}
 
 
 class Store:
@@ -73,12 +76,15 @@ class Store:
 async def connect(url: str, name: str, patience: float = 5) -> AsyncIterator[Store]:
     """Fails at once if Redis is not there; after that, reconnects for `patience` seconds."""
     await reach(url)
+    # Not socket_timeout: redis-py then sends through `wait_for`, which on Python 3.11 can swallow
+    # a cancellation. The kernel notices a peer that is gone.
+    tcp = {"socket_keepalive": True, "socket_keepalive_options": KEEPALIVE}
     pool = ConnectionPool.from_url(
         url,
         retry=Retry(ConstantBackoff(RETRY_PAUSE), int(patience / RETRY_PAUSE)),
         retry_on_error=[exceptions.ConnectionError, exceptions.TimeoutError, OSError],
         socket_connect_timeout=5,
-        socket_timeout=max(patience, 30),
+        **({} if url.startswith("unix:") else tcp),
     )
     try:
         store = Store(Redis(connection_pool=pool), name)
@@ -93,15 +99,17 @@ async def connect(url: str, name: str, patience: float = 5) -> AsyncIterator[Sto
 
 async def reach(url: str) -> None:
     try:
-        async with Redis.from_url(url, socket_connect_timeout=3, socket_timeout=5) as redis:
+        async with Redis.from_url(url, socket_connect_timeout=3) as redis:
             while True:
                 try:
-                    await redis.ping()
+                    async with asyncio.timeout(5):
+                        await redis.ping()
                     return
                 except exceptions.BusyLoadingError:
                     await asyncio.sleep(RETRY_PAUSE)
     except (exceptions.RedisError, OSError, ValueError) as error:
-        raise InputError(f"Cannot reach Redis at {without_password(url)}: {error}") from None
+        reason = str(error) or "it does not answer."
+        raise InputError(f"Cannot reach Redis at {without_password(url)}: {reason}") from None
 
 
 def explain(error: exceptions.RedisError) -> RollstreamError | None:

@@ -120,15 +120,19 @@ class InferenceClient:
         assert server.weights
         label = server.weights.label
         request = encode_request(
-            self.model_name, prompt + completion.token_ids, sampling, salt=str(label)
+            server.adapter or self.model_name,
+            prompt + completion.token_ids,
+            sampling,
+            salt=str(label),
         )
         url = server.url + "/inference/v1/generate"
         async with self._http.post(url, data=request, headers=JSON) as response:
             body = await response.read()
         if response.status == 400:
             raise TaskError(f"The server refused the request: {error_text(body)}")
-        if response.status == 503:
-            raise aiohttp.ClientError("paused")
+        # Paused, or restarted and still without its adapter.
+        if response.status == 503 or (response.status == 404 and server.adapter):
+            raise aiohttp.ClientError(error_text(body))
         if response.status != 200:
             raise _ServerFault(f"HTTP {response.status}: {error_text(body)}")
         choice = decode_reply(body)

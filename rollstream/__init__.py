@@ -6,16 +6,45 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rollstream.api import Enqueued, enqueue, load_config
-    from schemas.errors import InputError, RollstreamError
+    from pipeline.backlog import Enqueued as Enqueued
+    from rollstream import stats as stats
+    from rollstream.controllers import RolloutController as RolloutController
+    from rollstream.controllers import TrainController as TrainController
+    from rollstream.runs import Run as Run
+    from rollstream.runs import attach as attach
+    from rollstream.runs import enqueue as enqueue
+    from rollstream.runs import start as start
+    from schemas.config import Config as Config
+    from schemas.errors import InputError as InputError
+    from schemas.errors import RollstreamError as RollstreamError
+    from schemas.loading import load_config as load_config
+    from workers.rollout_control import Rollout as Rollout
+    from workers.status import Status as Status
 
-__all__ = ["Enqueued", "InputError", "RollstreamError", "enqueue", "load_config"]
+# Each is imported on first use, so that `--help` and a reward that notes stats load little.
+_MODULES = {
+    "Config": "schemas.config",
+    "Enqueued": "pipeline.backlog",
+    "InputError": "schemas.errors",
+    "Rollout": "workers.rollout_control",
+    "RolloutController": "rollstream.controllers",
+    "RollstreamError": "schemas.errors",
+    "Run": "rollstream.runs",
+    "Status": "workers.status",
+    "TrainController": "rollstream.controllers",
+    "attach": "rollstream.runs",
+    "enqueue": "rollstream.runs",
+    "load_config": "schemas.loading",
+    "start": "rollstream.runs",
+}
+__all__ = ["stats", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `rollstream --help` loads none of it.
-    if name in __all__:
-        return getattr(importlib.import_module("rollstream.api"), name)
+    if name == "stats":
+        return importlib.import_module("rollstream.stats")
+    if name in _MODULES:
+        return getattr(importlib.import_module(_MODULES[name]), name)
     raise AttributeError(f"module 'rollstream' has no attribute {name!r}")
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 
 def _count(text: str) -> int:
@@ -36,6 +36,10 @@ def parser() -> argparse.ArgumentParser:
     def flag(each: argparse.ArgumentParser, name: str, summary: str) -> None:
         each.add_argument(name, action="store_true", help=summary)
 
+    init = commands.add_parser("init", help="write a commented starter config")
+    init.add_argument("config", nargs="?", default="rollstream.toml", metavar="CONFIG")
+    command("check", "try the config, data, template, reward, Redis and servers")
+
     train = command("train", "run everything on this machine; again to resume")
     flag(train, "--fresh", "archive the earlier run and start anew")
 
@@ -61,6 +65,22 @@ def parser() -> argparse.ArgumentParser:
     flag(requeue, "--dry-run", "list the failed tasks with their reasons")
     score = command("score", "try the reward on rows that have a `completion`")
     score.add_argument("file", metavar="FILE")
+
+    dashboard = command("dashboard", "serve a web page about a live or finished run")
+    dashboard.add_argument("--host", help="default: monitor.host")
+    dashboard.add_argument("--port", type=int, help="default: monitor.port")
+    checkpoint: dict[str, Any] = {
+        "metavar": "STEP_OR_FOLDER",
+        "help": "a step of this run, or a checkpoint folder",
+    }
+    evaluate = command("eval", "score data.eval on model.path or a checkpoint, and print JSON")
+    evaluate.add_argument("--checkpoint", **checkpoint)
+    sft = command("sft", "train on conversations, with the loss on assistant turns")
+    flag(sft, "--fresh", "archive the earlier run and start anew")
+    export = command("export", "write a checkpoint, by default the latest, as a model folder")
+    export.add_argument("output", metavar="FOLDER")
+    export.add_argument("--checkpoint", **checkpoint)
+    flag(export, "--adapter", "write the LoRA adapter alone, not the merged model")
     return root
 
 

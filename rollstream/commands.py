@@ -5,6 +5,8 @@ import logging
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 import msgspec
@@ -14,15 +16,18 @@ from pipeline.backlog import Backlog
 from pipeline.sources import read_records, read_rows, source_name, to_row
 from pipeline.sources.columns import PROMPTS, find
 from rollout.rewards import RewardPool
+from rollstream.dashboard import serving
 from schemas.config import Config
 from schemas.data import DataConfig
 from schemas.errors import InputError, TaskError
 from schemas.loading import load_config
 from schemas.messages import Reply
-from workers import console, intake, launch, process
+from workers import checks, console, exporting, intake, launch, process
 from workers.audit import audit as audit_run
 from workers.evaluations import EVAL_FILE
+from workers.offline_eval import evaluate_model
 from workers.records import read_lines
+from workers.sft import sft as train_supervised
 from workers.status import status_of
 
 log = logging.getLogger(__name__)
@@ -30,6 +35,8 @@ log = logging.getLogger(__name__)
 
 def dispatch(arguments: Namespace) -> int:
     async def main() -> int | None:
+        if arguments.command == "init":
+            return init(Path(arguments.config))
         config = load_config(arguments.config, arguments.set)
         try:
             return await COMMANDS[arguments.command](config, arguments)
@@ -45,8 +52,60 @@ def dispatch(arguments: Namespace) -> int:
     return process.run(main())
 
 
+def init(path: Path) -> int:
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(Path(__file__).with_name("starter.toml").read_text(encoding="utf-8"))
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    _say(f"Wrote {path}. Name your data in it, then run `rollstream check {path}`.")
+    return 0
+
+
+async def check(config: Config, arguments: Namespace) -> int:
+    verdicts = set()
+    async for part, verdict, details in checks.check(config):
+        _say(f"{part:9}{verdict:8}{details}")
+        verdicts.add(verdict)
+    return 2 if "failed" in verdicts else 0
+
+
 async def train(config: Config, arguments: Namespace) -> int:
-    return _report_end(config, await launch.train(config, fresh=arguments.fresh))
+    monitor = config.monitor
+    async with (
+        serving(config, monitor.host, monitor.port) if monitor.dashboard else nullcontext() as url
+    ):
+
+        def started() -> None:
+            if url:
+                log.info("Dashboard: %s", url)
+
+        finished = await launch.train(config, fresh=arguments.fresh, started=started)
+    return _report_end(config, finished)
+
+
+async def dashboard(config: Config, arguments: Namespace) -> None:
+    stop, monitor = launch.on_ctrl_c(), config.monitor
+    port = monitor.port if arguments.port is None else arguments.port
+    async with serving(config, arguments.host or monitor.host, port) as url:
+        _say(f"Dashboard: {url}")
+        await stop.wait()
+
+
+async def sft(config: Config, arguments: Namespace) -> int:
+    if arguments.fresh:
+        await launch.archive(config)
+    return _report_end(config, await train_supervised(config))
+
+
+async def evaluate(config: Config, arguments: Namespace) -> None:
+    _print_json(await evaluate_model(config, arguments.checkpoint))
+
+
+async def export(config: Config, arguments: Namespace) -> None:
+    output = Path(arguments.output).absolute()
+    step = await exporting.export(config, arguments.checkpoint, output, adapter=arguments.adapter)
+    _say(f"Wrote step {step} to {output}")
 
 
 async def learner(config: Config, arguments: Namespace) -> int:
@@ -118,6 +177,10 @@ async def status(config: Config, arguments: Namespace) -> None:
         _say(f"Waiting on {found.waiting_on}")
     if found.metrics:
         _say(f"Last step: {console.describe_step(found.metrics)}")
+    if found.bottleneck and found.state != "finished":
+        _say(found.bottleneck)
+    for warning in found.warnings:
+        _say(f"Warning: {warning}")
     if queue.enqueued:
         _say(
             f"Tasks: {queue.enqueued:,} enqueued, {queue.waiting:,} waiting, "
@@ -192,7 +255,19 @@ def _print_json(value: object) -> None:
     sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")
 
 
-COMMANDS = {
-    each.__name__: each
-    for each in (train, enqueue, serve, learner, worker, status, audit, requeue, score)
+COMMANDS: dict[str, Callable[[Config, Namespace], Awaitable[int | None]]] = {
+    "check": check,
+    "train": train,
+    "enqueue": enqueue,
+    "serve": serve,
+    "learner": learner,
+    "worker": worker,
+    "status": status,
+    "audit": audit,
+    "requeue": requeue,
+    "score": score,
+    "dashboard": dashboard,
+    "eval": evaluate,
+    "sft": sft,
+    "export": export,
 }

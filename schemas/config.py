@@ -7,9 +7,10 @@ from msgspec import Meta, field
 
 from schemas.data import DataConfig
 from schemas.learner import LearnerConfig
+from schemas.monitor import MonitorConfig
 from schemas.reward import RewardConfig
 from schemas.rollout import RolloutConfig
-from schemas.section import Count, Natural, Positive, Section
+from schemas.section import Count, Fraction, Natural, Positive, Section
 
 Transport = Literal["nccl", "ipc", "disk", "gloo"]
 
@@ -65,12 +66,24 @@ class ModelConfig(Section, frozen=True):
 
 
 class EvalConfig(Section, frozen=True):
-    """How `data.eval` is scored, before the first step and after the last."""
+    """How `data.eval` is scored. A run does so at step 0 and at its end."""
 
+    every: Count | None = None
+    """Also score it every this many steps, beside training."""
+    exact: bool = False
+    """Hold back the next version until those are done, so that each measures exactly one."""
     samples: Count = 1
     """Replies to each prompt."""
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     """0 is greedy. Default: `rollout.temperature`."""
+    top_p: Fraction | None = None
+    """Default: `rollout.top_p`."""
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    """Default: `rollout.top_k`."""
+    max_tokens: Count | None = None
+    """Default: `rollout.max_tokens`."""
+    pass_reward: float = 1.0
+    """The reward from which a reply passes, for pass@k."""
 
 
 class InferenceConfig(Section, frozen=True):
@@ -125,6 +138,11 @@ class Config(Section, frozen=True):
     eval: EvalConfig = field(default_factory=EvalConfig)
     inference: InferenceConfig = field(default_factory=InferenceConfig)
     redis: RedisConfig = field(default_factory=RedisConfig)
+    monitor: MonitorConfig = field(default_factory=MonitorConfig)
+
+    @property
+    def adapter_name(self) -> str:
+        return f"{self.model.name}-adapter" if getattr(self.learner, "lora_rank", 0) else ""
 
     @property
     def folder(self) -> Path:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from schemas.errors import InputError
+from schemas.stats import Stats
 
 FORMAT = 1
 NOT_SAMPLED = -1
@@ -66,6 +67,7 @@ class Group(Struct, tag="group"):
     row: Row
     trajectories: list[Trajectory]
     filtered: bool = False
+    stats: Stats = {}
 
 
 class Failure(Struct, tag="failure"):
@@ -136,6 +138,8 @@ class Server(Struct):
     """Checks and weight updates in a row that failed."""
     paused: float = 0.0
     """Seconds that its last update kept it from generating."""
+    adapter: str = ""
+    """With LoRA, the model name that requests must use."""
 
 
 Role = Literal["redis", "server", "rollout", "scorer", "learner", "syncer"]
@@ -151,6 +155,7 @@ class Process(Struct):
     draining: bool = False
     note: str = ""
     """What the process is doing or waiting for, in words."""
+    warning: str = ""
 
 
 def encode(message: object) -> bytes:

@@ -16,7 +16,6 @@ from workers.evaluations import EVAL_FILE
 from workers.process import printable
 from workers.records import read_lines
 from workers.status import live_status
-from workers.supervisor import Supervisor
 
 _WARNING = re.compile(r"\d{4}-\d\d-\d\d [\d:,]+ WARNING (.*)")
 
@@ -56,12 +55,6 @@ async def relay_logs(files: Iterable[Path], *, everything: bool) -> None:
         relay()
 
 
-async def count_steps(store: Store, supervisor: Supervisor) -> None:
-    while True:
-        supervisor.step = (await store.counters()).get("version", 0)
-        await asyncio.sleep(1)
-
-
 async def show_progress(config: Config, store: Store) -> None:
     """A bar on a terminal; elsewhere a line whenever the step has changed."""
     layout = (
@@ -92,8 +85,8 @@ async def show_progress(config: Config, store: Store) -> None:
 
 
 def describe_step(metrics: dict[str, Any]) -> str:
-    if not metrics:
-        return ""
+    if "reward_mean" not in metrics:
+        return f"loss {metrics['loss']:.3f}" if metrics else ""
     return (
         f"reward {metrics['reward_mean']:.3f}, {metrics['tokens_per_second']:,.0f} tokens/s, "
         f"staleness {metrics['staleness_mean']:.1f}"

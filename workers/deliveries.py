@@ -45,6 +45,20 @@ class DiskDelivery:
         return False
 
 
+class AdapterDelivery(DiskDelivery):
+    """The adapter has a name of its own, so a server that lacks it refuses every request."""
+
+    def __init__(self, control: ServerControl, name: str) -> None:
+        super().__init__(control)
+        self.name = name
+
+    async def send(self, snapshot: Path, label: Label) -> None:
+        await self.control.post(
+            "/v1/load_lora_adapter", lora_name=self.name, lora_path=str(snapshot), load_inplace=True
+        )
+        await self.control.post("/update_weight_version", new_version=str(label))
+
+
 class IpcDelivery:
     def __init__(self, control: ServerControl, staging: "Staging") -> None:
         self.control = control

@@ -1,9 +1,10 @@
-"""Scores `data.eval` on the run's servers. Its prompts never enter the queue."""
+"""Scores `data.eval`. Its prompts go straight to the servers, and never enter the queue."""
 
 import asyncio
 import logging
 import math
 import time
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from statistics import fmean, stdev
@@ -17,9 +18,9 @@ from pipeline.sources import read_rows
 from pipeline.store import Store, connect
 from rollout.groups import GroupSampler
 from rollout.routing import Router
-from schemas.config import Config
+from schemas.config import Config, EvalConfig
 from schemas.errors import TaskError
-from schemas.messages import Label, Row, Task
+from schemas.messages import NOT_SAMPLED, Label, Row, Task
 from workers.evaluations import EVAL_FILE
 from workers.process import background
 from workers.sampling import import_transformers_without_torch, open_sampler
@@ -27,8 +28,16 @@ from workers.sampling import import_transformers_without_torch, open_sampler
 log = logging.getLogger(__name__)
 
 
+def for_evaluation(config: Config) -> Config:
+    """The config with `[eval]`'s sampling settings in place of the rollouts'."""
+    keys = ("temperature", "top_p", "top_k", "max_tokens")
+    own = {key: value for key in keys if (value := getattr(config.eval, key)) is not None}
+    return replace(config, rollout=replace(config.rollout, group_size=config.eval.samples, **own))
+
+
 async def evaluate(config: Config, sampler: GroupSampler) -> dict[str, Any]:
-    rewards: dict[str, list[float]] = defaultdict(list)
+    rewards: dict[str, list[list[float]]] = defaultdict(list)
+    versions: set[int] = set()
     failures = []
 
     async def work(rows: Iterator[tuple[int, Row]]) -> None:
@@ -37,35 +46,55 @@ async def evaluate(config: Config, sampler: GroupSampler) -> dict[str, Any]:
                 trajectories = await sampler.sample(Task(f"eval-{index}", row))
             except TaskError as error:
                 failures.append(str(error))
-            else:
-                rewards[row.source].append(fmean(each.reward for each in trajectories))
+                continue
+            rewards[row.source].append([each.reward for each in trajectories])
+            for trajectory in trajectories:
+                versions.update(*(array("i", each.versions) for each in trajectory.segments))
 
     rows = enumerate(read_rows(config.data.eval, config.data))
     await asyncio.gather(*(work(rows) for _ in range(config.rollout.concurrency)))
     if failures:
         log.warning("%d held-out prompts failed. The first: %s", len(failures), failures[0])
+    versions.discard(NOT_SAMPLED)
     return {
-        **_summary([reward for source in rewards.values() for reward in source]),
+        "versions": [min(versions), max(versions)] if versions else [],
+        **summarise([group for source in rewards.values() for group in source], config.eval),
         "failed": len(failures),
-        "sources": {name: _summary(each) for name, each in rewards.items()},
+        "sources": {name: summarise(groups, config.eval) for name, groups in rewards.items()},
     }
 
 
-def _summary(rewards: list[float]) -> dict[str, Any]:
+def summarise(groups: list[list[float]], settings: EvalConfig) -> dict[str, Any]:
+    """Means over prompts, with standard errors. Replies to one prompt are not independent."""
+    n = settings.samples
+    passes = [sum(reward >= settings.pass_reward for reward in group) for group in groups]
+    pass_at = {
+        str(k): _estimate([1 - math.comb(n - passed, k) / math.comb(n, k) for passed in passes])
+        for k in sorted({2**power for power in range(n.bit_length())} | {n})
+    }
+    mean, stderr = _estimate([fmean(group) for group in groups])
     return {
-        "reward_mean": fmean(rewards) if rewards else None,
-        "reward_stderr": stdev(rewards) / math.sqrt(len(rewards)) if len(rewards) > 1 else None,
-        "prompts": len(rewards),
+        "reward_mean": mean,
+        "reward_stderr": stderr,
+        "pass_at": {k: each[0] for k, each in pass_at.items()},
+        "pass_at_stderr": {k: each[1] for k, each in pass_at.items()},
+        "prompts": len(groups),
     }
+
+
+def _estimate(values: list[float]) -> tuple[float | None, float | None]:
+    stderr = stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+    return fmean(values) if values else None, stderr
 
 
 async def _follow_servers(store: Store, router: Router, label: Label) -> None:
+    """To the router, a server that does not have `label` yet is still updating."""
     event = b"0"
     while True:
         router.update(
-            server
-            if server.weights and server.weights.label >= label
-            else replace(server, state="updating" if server.state == "ready" else server.state)
+            replace(server, state="updating")
+            if server.state == "ready" and server.weights and server.weights.label < label
+            else server
             for server in await Registry(store).servers()
         )
         event = await store.next_event(event, 1)
@@ -73,15 +102,10 @@ async def _follow_servers(store: Store, router: Router, label: Label) -> None:
 
 async def main(config: Config, label_text: str) -> None:
     import_transformers_without_torch()
-    label, temperature = Label.parse(label_text), config.eval.temperature
-    rollout = replace(
-        config.rollout,
-        group_size=config.eval.samples,
-        temperature=config.rollout.temperature if temperature is None else temperature,
-    )
+    label = Label.parse(label_text)
     async with (
         connect(config.redis.url, config.run.name, config.redis.timeout) as store,
-        open_sampler(replace(config, rollout=rollout), store) as sampler,
+        open_sampler(for_evaluation(config), store) as sampler,
         background(_follow_servers(store, sampler.client.router, label)),
     ):
         result = await evaluate(config, sampler)

@@ -7,7 +7,7 @@ import shutil
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
@@ -32,6 +32,7 @@ from workers.local_redis import LocalRedis, is_durable, live_url, own_redis
 from workers.locks import holder, lock_path, only_one
 from workers.placement import Placement, place, visible_gpus
 from workers.process import Heartbeat, background, on_signal, race
+from workers.sinks import forward_metrics
 from workers.status import FINISHED_FILE
 from workers.supervisor import Service, Supervisor
 
@@ -58,7 +59,21 @@ def log_suffix() -> str:
     return f"-{socket.gethostname()}-{os.getpid()}"
 
 
-async def train(config: Config, *, fresh: bool = False, stop: asyncio.Event | None = None) -> bool:
+def is_supervised(config: Config) -> bool:
+    return holder(lock_path(config.folder, "supervisor")) is not None
+
+
+def on_ctrl_c() -> asyncio.Event:
+    return on_signal(signal.SIGINT, signal.SIGTERM)
+
+
+async def train(
+    config: Config,
+    stopper: Callable[[], asyncio.Event] = on_ctrl_c,
+    *,
+    fresh: bool = False,
+    started: Callable[[], object] = lambda: None,
+) -> bool:
     """Everything on this machine. True if the run finished, False if it was stopped."""
     if config.redis.url:
         await reach(config.redis.url)
@@ -66,15 +81,17 @@ async def train(config: Config, *, fresh: bool = False, stop: asyncio.Event | No
     async with AsyncExitStack() as stack:
         data = stack.enter_context(_checked_data(config))
         if fresh:
-            await _archive(config)
+            await archive(config)
         await stack.enter_async_context(_owning_folder(config, placement))
-        stop = stop or on_signal(signal.SIGINT, signal.SIGTERM)
+        stop = stopper()
         supervisor = await stack.enter_async_context(Supervisor(config.run, config.folder / "logs"))
         redis = None if config.redis.url else await _start_redis(config, supervisor, stack)
         config = attached(placement.config)
         placement = Placement(config, placement.learner_gpus, placement.replicas)
         store = await stack.enter_async_context(_connected(config))
         learner = services.LearnerService(placement, store, data)
+        await learner.reset_run()
+        started()
         pool = [
             *services.workers(config, "rollout", config.rollout.workers),
             *services.workers(config, "scorer", config.reward.workers),
@@ -101,6 +118,8 @@ async def learn(config: Config) -> bool:
             await stack.enter_async_context(_owning_folder(config, placement))
         suffix = "" if leads else f"-node-{config.learner.node_rank}"
         learner = services.LearnerService(placement, store, data)
+        if leads:
+            await learner.reset_run()
         await _run_role(config, store, suffix, [learner], [services.syncer(placement)] * leads)
     return (config.folder / FINISHED_FILE).exists()
 
@@ -120,7 +139,7 @@ async def serve(config: Config) -> None:
 async def _run_role(
     config: Config, store: Store, suffix: str, first: Sequence[Service], rest: Sequence[Service]
 ) -> None:
-    stop = on_signal(signal.SIGINT, signal.SIGTERM)
+    stop = on_ctrl_c()
     async with Supervisor(config.run, config.folder / "logs", suffix) as supervisor:
         logs = [supervisor.log_file(each) for each in (*first, *rest)]
         async with background(console.relay_logs(logs, everything=True)):
@@ -135,15 +154,25 @@ async def _supervise(
     rest: Sequence[Service],
 ) -> None:
     """Until the work is done, fails or is stopped. `first` end first, while `rest` still serve."""
+    leads = any(service.role == "syncer" for service in rest)
     supervisor.start(*first, *rest)
     try:
-        await race(supervisor.wait(), stop.wait(), console.count_steps(store, supervisor))
+        await race(supervisor.wait(), stop.wait(), _report_to_redis(supervisor, store, leads))
     finally:
         if stop.is_set():
             log.info("Stopping. A second Ctrl-C does not wait.")
         stop.clear()
         await race(supervisor.stop(*first), stop.wait())
         await supervisor.stop(*rest)
+
+
+async def _report_to_redis(supervisor: Supervisor, store: Store, leads: bool) -> None:
+    """Returns when someone asks the run that this supervisor leads to stop."""
+    while not ((counters := await store.counters()).get("stop") and leads):
+        supervisor.step = counters.get("version", 0)
+        while supervisor.restarted:
+            await Registry(store).count_restart(supervisor.restarted.pop())
+        await asyncio.sleep(0.5)
 
 
 def _connected(config: Config) -> AbstractAsyncContextManager[Store]:
@@ -180,7 +209,8 @@ async def _owning_folder(config: Config, placement: Placement) -> AsyncIterator[
         (config.folder / FINISHED_FILE).unlink(missing_ok=True)
         (config.folder / "config.toml").write_text(to_toml(config), encoding="utf-8")
         try:
-            yield
+            async with background(forward_metrics(config)):
+                yield
         finally:
             snapshots = snapshot_folder(config.folder, placement.config.inference.transport)
             shutil.rmtree(snapshots, ignore_errors=True)
@@ -203,7 +233,7 @@ async def _beat_for(redis: LocalRedis, config: Config, store: Store) -> None:
         await asyncio.sleep(min(1, config.run.lease / 4))
 
 
-async def _archive(config: Config) -> None:
+async def archive(config: Config) -> None:
     """Sets the run aside under a dated name, in Redis and on disk. Nothing is deleted."""
     for role in ("supervisor", "learner", "redis"):
         if other := holder(lock_path(config.folder, role)):
@@ -217,7 +247,11 @@ async def _archive(config: Config) -> None:
                 await store.rename(f"{config.run.name}-{when}")
                 log.info("The old run's queue is now named %s-%s.", config.run.name, when)
     if config.folder.exists():
-        if not (config.folder / "locks").exists() and any(config.folder.iterdir()):
+        if (
+            not (config.folder / "logs").exists()
+            and not (config.folder / "locks").exists()
+            and any(config.folder.iterdir())
+        ):
             raise InputError(f"--fresh would move {config.folder}, which is not a run folder.")
         archive = config.folder.rename(f"{config.folder}-{when}")
         log.info("The old run is now in %s.", archive)

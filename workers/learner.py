@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from learner.batch import Batch, is_usable, prepare
 from pipeline.batches import BatchReader, Cut
@@ -22,9 +22,9 @@ from workers.locks import only_one
 from workers.process import Heartbeat, background, cancel, on_signal, race
 from workers.progress import Progress
 from workers.records import summarise
-from workers.status import FINISHED_FILE, WAITING_FOR_BATCH
+from workers.status import EVALUATING, FINISHED_FILE, WAITING_FOR_BATCH
 from workers.symptoms import Symptoms
-from workers.training import Training, claim_network_identity
+from workers.training import Training
 
 log = logging.getLogger(__name__)
 
@@ -37,48 +37,58 @@ class Ready(NamedTuple):
 
 class Learner:
     def __init__(
-        self, config: Config, progress: Progress, training: Training, heartbeat: Heartbeat
+        self,
+        config: Config,
+        progress: Progress,
+        training: Training,
+        heartbeat: Heartbeat,
+        stop: asyncio.Event,
     ) -> None:
         self.config = config
+        self.stop = stop
         self.progress = progress
         self.training = training
         self.heartbeat = heartbeat
         self.log = progress.log
-        self.evaluations = Evaluations(config)
+        self.evaluations = Evaluations(config, stop)
         self._seconds: dict[str, float] = {}
         self._last_step_ended = time.monotonic()
 
-    async def run(self, stop: asyncio.Event) -> None:
+    async def run(self) -> None:
         progress = self.progress
-        self.symptoms = Symptoms(self.config, await self.log.tail())
+        self.symptoms = Symptoms(self.config, await self.log.tail(), self.heartbeat.process)
         self.reader = BatchReader(self.log, progress.position, self.symptoms.observe_entry)
         if progress.step:
             await self.training.call("load", progress.checkpoints.path(progress.step))
-        await self._replay(stop)
-        if stop.is_set():
+        await self._replay()
+        if self.stop.is_set():
             return
-        await self._publish()
-        if not progress.step:
-            await self._evaluate(stop)
-        await self._train(stop)
-        await self._checkpoint(self.config)
-        if stop.is_set():
-            return
-        with self._doing("writing the model"):
-            await self.training.export(self.config.folder / "model")
-        await self._evaluate(stop)
-        if not stop.is_set():
+        async with self.evaluations:
+            await self._publish()
+            await self._train()
+            await self._checkpoint(self.config)
+            if self.stop.is_set():
+                return
+            with self._doing("writing the model"):
+                await self.training.export(self.config.folder / "model")
+            with self._doing(EVALUATING):
+                await race(self.evaluations.finish(self._label), self.stop.wait())
+        if not self.stop.is_set():
             (self.config.folder / FINISHED_FILE).touch()
             await self.log.finish()
 
-    async def _replay(self, stop: asyncio.Event) -> None:
+    @property
+    def _label(self) -> Label:
+        return Label(self.log.incarnation, self.progress.step)
+
+    async def _replay(self) -> None:
         """Train again what an earlier learner published after the checkpoint, as it did."""
         progress = self.progress
         published = await newest_weights(self.log.store)
         config = resume.for_replay(self.config, progress.saved)
         await self.training.call("configure", config)
         while published and progress.step < published.label.version:
-            if stop.is_set():
+            if self.stop.is_set():
                 return
             if self._is_done(progress.step):
                 break
@@ -91,7 +101,7 @@ class Learner:
         if resume.settings_of(self.config) != progress.saved.settings:
             await self._checkpoint(self.config)
 
-    async def _train(self, stop: asyncio.Event) -> None:
+    async def _train(self) -> None:
         async def prefetch(version: int) -> Ready | None:
             while not self._is_done(version):
                 if ready := await self._next(self.config, version, wait=0.25):
@@ -101,9 +111,9 @@ class Learner:
         self._seconds, self._last_step_ended = {}, time.monotonic()
         upcoming = asyncio.create_task(prefetch(self.progress.step))
         try:
-            while not stop.is_set():
+            while not self.stop.is_set():
                 with self._doing(WAITING_FOR_BATCH, "wait"):
-                    ready = await race(upcoming, stop.wait())
+                    ready = await race(upcoming, self.stop.wait())
                 if not isinstance(ready, Ready):
                     return
                 upcoming = asyncio.create_task(prefetch(self.progress.step + bool(ready.batch)))
@@ -132,20 +142,23 @@ class Learner:
         if batch is None:
             await recording
             return progress.advance(cut)
+        await self._have_gpus()
         with self._doing(f"{'training' if publish else 'replaying'} step {step}", "train"):
-            await self._have_gpus()
             trained, _ = await asyncio.gather(
                 self.training.call("step", shares=batch.shares), recording
             )
         progress.advance(cut)
         if publish:
             await self._publish()
-        self._report(summarise(cut) | batch.metrics | trained)
+        self._report(batch.metrics | trained | summarise(cut, trained.get("stats", {})))
         if progress.is_checkpoint_due(config):
             await self._checkpoint(config)
 
     async def _have_gpus(self) -> None:
-        if self.config.inference.sleep:
+        if not self.config.inference.sleep:
+            return
+        await self._outwait_evaluation()
+        with self._doing("waiting for the servers to sleep", "wait"):
             await self.log.ask_servers_to_sleep()
             registry = Registry(self.log.store)
             while any(each.state in ("ready", "updating") for each in await registry.servers()):
@@ -153,23 +166,24 @@ class Learner:
 
     async def _publish(self) -> None:
         progress, settings = self.progress, self.config.learner
+        await self._outwait_evaluation()
         with self._doing("publishing the weights", "publish"):
-            await self.training.snapshot(Label(self.log.incarnation, progress.step))
+            await self.training.snapshot(self._label)
             if self.config.inference.sleep:
                 await self.training.call("release")
             window = (settings.run_ahead + 1) * settings.groups_per_step
             await self.log.publish(progress.step, progress.trained, window)
+        self.evaluations.start_if_due(self._label)
 
     async def _checkpoint(self, config: Config) -> None:
         with self._doing("writing a checkpoint", "checkpoint"):
             await self.progress.checkpoint(config, self.training)
 
-    async def _evaluate(self, stop: asyncio.Event) -> None:
-        with self._doing(f"evaluating step {self.progress.step}", "eval"):
-            label = Label(self.log.incarnation, self.progress.step)
-            await race(self.evaluations.run(label), stop.wait())
+    async def _outwait_evaluation(self) -> None:
+        with self._doing(EVALUATING, "eval"):
+            await self.evaluations.release()
 
-    def _report(self, metrics: dict[str, float]) -> None:
+    def _report(self, metrics: dict[str, Any]) -> None:
         now = time.monotonic()
         seconds, self._last_step_ended = now - self._last_step_ended, now
         line = {"step": self.progress.step, "time": time.time(), **metrics}
@@ -199,12 +213,11 @@ async def _lead(config: Config, store: Store, heartbeat: Heartbeat) -> None:
         if stop.is_set():
             return
         async with background(training.keep_ranks_waiting()):
-            await Learner(config, progress, training, heartbeat).run(stop)
+            await Learner(config, progress, training, heartbeat, stop).run()
         await training.on_thread(training.ranks.stop)
 
 
 async def main(config: Config) -> None:
-    claim_network_identity()
     async with connect(config.redis.url, config.run.name, config.redis.timeout) as store:
         heartbeat = Heartbeat(store, config.run.lease, "learner")
         async with background(heartbeat.run()):

@@ -138,19 +138,23 @@ class Link:
         if sleeping:
             await control.post("/wake_up?tags=kv_cache")
         await control.post("/resume")
-        paused = time.monotonic() - began
+        paused, adapter = time.monotonic() - began, self.config.adapter_name
         if first:
-            await control.check_logprobs(self.config.model.name)
+            await control.check_logprobs(adapter or self.config.model.name)
         self._connected = True
-        await self._mark(state="ready", weights=weights, reason="", failures=0, paused=paused)
+        await self._mark(
+            state="ready", weights=weights, reason="", failures=0, paused=paused, adapter=adapter
+        )
         log.info("%s has version %s after %.3f s.", control.url, weights.label, paused)
 
     async def _sleep(self) -> None:
         if self._record.state != "asleep":
             await self._mark(state="updating")
             async with asyncio.timeout(self.config.inference.sync_timeout):
-                await self.control.post("/sleep?level=2")
+                # Level 2 discards the weights, and with LoRA nobody would send the base again.
+                await self.control.post(f"/sleep?level={1 if self.config.adapter_name else 2}")
             await self._mark(state="asleep")
+            log.info("%s is asleep.", self.control.url)
 
     async def _fail_when_unhealthy(self) -> None:
         while True:

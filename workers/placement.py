@@ -151,8 +151,10 @@ def _split(
 def _transport(config: Config, engine: str, learner: list[Gpu], servers: list[Gpu]) -> Transport:
     """`engine` is empty where the servers are someone else's."""
     transport = config.inference.transport
+    if config.adapter_name and transport not in ("auto", "disk"):
+        raise InputError('vLLM loads a LoRA adapter from a folder: inference.transport is "disk".')
     if transport == "auto":
-        if not (learner or servers) or engine == "embedded":
+        if not (learner or servers) or engine == "embedded" or config.adapter_name:
             return "disk"
         return "ipc" if set(learner) & set(servers) else "nccl"
     if transport in ("nccl", "ipc") and (not (learner or servers) or engine == "embedded"):
@@ -217,6 +219,8 @@ def _learner_bytes(config: Config, model: ModelShape, value_bytes: int) -> float
     settings = config.learner
     shard = model.parameters / (settings.ranks or 1) / settings.nodes
     resident = shard * (4 if settings.offload_optimizer else 12) + PROCESS_OVERHEAD
+    if config.adapter_name:
+        resident = shard * 4 + PROCESS_OVERHEAD
     if config.inference.sleep:
         return resident
     layer = (8 * model.hidden + 2 * model.intermediate) * (1.6 if settings.compile is False else 1)

@@ -18,6 +18,7 @@ import orjson
 from learner.batch import oldest_age
 from learner.checkpoints import HISTORY_FILE, Checkpoint, Checkpoints
 from pipeline.batches import Cut, Outcome
+from schemas import stats
 from schemas.config import Config
 from schemas.messages import NOT_SAMPLED, Failure, Group, Segment, Trajectory
 
@@ -103,11 +104,13 @@ class Records:
             file.write(msgspec.json.Encoder().encode_lines(lines))
 
 
-def summarise(cut: Cut) -> dict[str, Any]:
+def summarise(cut: Cut, loss_stats: stats.Stats) -> dict[str, Any]:
     """A batch's rewards and lengths. Requeued groups are left out: their tasks come again."""
     by_source: dict[str, list[Trajectory]] = defaultdict(list)
+    noted = [loss_stats]
     for outcome, entry in cut.entries:
         if isinstance(entry, Group) and outcome != "requeued":
+            noted.append(entry.stats)
             by_source[entry.row.source] += entry.trajectories
     trajectories = [each for source in by_source.values() for each in source]
     parts = defaultdict(list)
@@ -121,6 +124,7 @@ def summarise(cut: Cut) -> dict[str, Any]:
             f"{name}_groups": outcomes[name]
             for name in ("trained", "filtered", "requeued", "failed")
         },
+        "stats": stats.means(noted),
         "rewards": {name: fmean(values) for name, values in parts.items()},
         "sources": {
             name: _means(each) | {"replies": len(each)} for name, each in by_source.items()
@@ -179,11 +183,16 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return [orjson.loads(line) for line in lines]
 
 
-def last_line(path: Path) -> dict[str, Any]:
+def last_lines(path: Path, count: int) -> list[dict[str, Any]]:
+    """Up to `count` complete lines from the end, without reading the whole file."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - (1 << 18)))
-            lines = file.read().split(b"\n")
-        return dict(orjson.loads(lines[-2]))
-    except (FileNotFoundError, IndexError, orjson.JSONDecodeError):
-        return {}
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - (1 << 18)))
+            lines = file.read().split(b"\n")[bool(start) : -1]
+        return [orjson.loads(line) for line in lines[-count:]]
+    except (FileNotFoundError, orjson.JSONDecodeError):
+        return []
+
+
+def last_line(path: Path) -> dict[str, Any]:
+    return next(iter(last_lines(path, 1)), {})

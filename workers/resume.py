@@ -1,6 +1,7 @@
 """Which settings a run may change when it resumes, and which ones a replay must use."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -35,10 +36,17 @@ def settings_of(config: Config) -> dict[str, Any]:
     return settings
 
 
-def refuse_changes(config: Config, checkpoint: Checkpoint) -> None:
+def refuse_changes(
+    config: Config, checkpoint: Checkpoint, kind: str = "train", sections: Iterable[str] = FIXED
+) -> None:
+    if checkpoint.kind != kind:
+        raise InputError(
+            f"{config.folder} belongs to `rollstream {checkpoint.kind}`. Choose another run.name "
+            f"or run.dir, and set model.path to {config.folder / 'model'} to go on from it."
+        )
     before, now = checkpoint.settings, settings_of(config)
-    for section, keys in FIXED.items():
-        for key in keys:
+    for section in sections:
+        for key in FIXED[section]:
             old, new = before[section].get(key, now[section][key]), now[section][key]
             if old == new or (key == "path" and _moved_together(before, now)):
                 continue

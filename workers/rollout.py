@@ -10,6 +10,7 @@ from contextlib import suppress
 from pipeline.leases import MAX_LOST_ATTEMPTS, Lease, Leases
 from pipeline.store import Store, connect
 from rollout.groups import GroupSampler
+from schemas import stats
 from schemas.config import Config
 from schemas.errors import TaskError
 from schemas.messages import Failure, Group, Row
@@ -50,7 +51,9 @@ class RolloutWorker:
                 raise TaskError(
                     f"Set aside: {lease.lost_attempts} workers crashed or hung while they ran it."
                 )
-            entry = self._judged(Group(task.id, row, await self.sampler.sample(task)))
+            with stats.collecting() as noted:
+                trajectories = await self.sampler.sample(task)
+            entry = self._judged(Group(task.id, row, trajectories, stats=noted))
         except TaskError as error:
             log.info("Task %s failed: %s", task.id, error)
             entry = Failure(task.id, row, str(error))

@@ -23,6 +23,8 @@ from workers.supervisor import Service
 
 # A server that the syncer cannot mend in this many tries is restarted.
 MOST_SYNC_FAILURES = 3
+# The values that vLLM's --max-lora-rank takes.
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,9 @@ def server_command(config: Config, replica: Replica, port: int) -> list[str]:
     flags += ["--disable-uvicorn-access-log"]
     if inference.transport != "disk":
         flags += ["--weight-transfer-config", json.dumps({"backend": inference.transport})]
+    if config.adapter_name:
+        room = min(rank for rank in LORA_RANKS if rank >= config.learner.lora_rank)
+        flags += ["--enable-lora", "--max-lora-rank", str(room)]
     if inference.sleep:
         flags += ["--enable-sleep-mode"]
     if replica.cache_bytes:
@@ -75,6 +80,8 @@ def server_environment(config: Config, replica: Replica, address: str) -> dict[s
     }
     if config.inference.transport == "ipc":
         environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
+    if config.adapter_name:
+        environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     if not replica.gpus:
         environment |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
         if config.inference.tensor_parallel == 1:

@@ -22,27 +22,20 @@ from workers.servers import InferenceServer
 from workers.supervisor import Service
 
 
-class LearnerService(Service):
-    def __init__(self, placement: Placement, store: Store, data: Spool) -> None:
+class RanksService(Service):
+    """The learner's ranks on this machine, under torchrun, each running `role`."""
+
+    def __init__(self, placement: Placement, role: str) -> None:
         config = self.config = placement.config
         environment = _environment(placement, "learner", placement.learner_gpus)
         if placement.learner_gpus:
             # Micro-batches differ in size, which would otherwise fragment the GPU's memory.
             setting = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
             environment["PYTORCH_CUDA_ALLOC_CONF"] = setting
-        super().__init__("learner", environment=environment | role_environment(config))
-        self.store = store
-        self.data = data
+        super().__init__("learner", role_command(role), environment | role_environment(config))
 
     async def prepare(self) -> Sequence[str]:
-        config, learner = self.config, self.config.learner
-        if learner.node_rank == 0:
-            # At every start, since the reason for this one may be that Redis has lost its data.
-            backlog = Backlog(self.store)
-            await backlog.set_weights(config.data.weights)
-            await intake.add(config, self.store, self.data, config.data.epochs, even_if_closed=True)
-            await intake.restore_inbox(config, self.store)
-            await backlog.close_when_empty(bool(config.data.train))
+        learner = self.config.learner
         meeting = learner.rendezvous if learner.nodes > 1 else f"127.0.0.1:{free_port()}"
         return [
             *(*PYTHON, "-m", "torch.distributed.run", "--max-restarts=0"),
@@ -50,8 +43,32 @@ class LearnerService(Service):
             *(f"--nproc-per-node={learner.ranks}", f"--rdzv-endpoint={meeting}"),
             f"--rdzv-conf=timeout={learner.timeout:.0f}",
             # torchrun puts each rank in a session of its own, out of the outer tether's reach.
-            *("--no-python", *TETHER, *role_command("learner")),
+            *("--no-python", *TETHER, *self.command),
         ]
+
+
+class LearnerService(RanksService):
+    def __init__(self, placement: Placement, store: Store, data: Spool) -> None:
+        super().__init__(placement, "learner")
+        self.store = store
+        self.data = data
+
+    async def reset_run(self) -> None:
+        """Undo what was asked of the run when it last ran. Restarts of the learner keep it."""
+        await Backlog(self.store).set_weights(self.config.data.weights)
+        await self.store.redis.hdel(self.store.key("state"), "stop", "finished")
+
+    async def prepare(self) -> Sequence[str]:
+        config = self.config
+        if config.learner.node_rank == 0:
+            # At every start, since the reason for this one may be that Redis has lost its data.
+            backlog = Backlog(self.store)
+            if not await self.store.redis.exists(self.store.key("mix")):
+                await backlog.set_weights(config.data.weights)
+            await intake.add(config, self.store, self.data, config.data.epochs, even_if_closed=True)
+            await intake.restore_inbox(config, self.store)
+            await backlog.close_when_empty(bool(config.data.train))
+        return await super().prepare()
 
     async def stop(self, child: Child) -> None:
         """Asks rank 0 itself: torchrun would kill it after 30 seconds, in mid-checkpoint."""

@@ -1,7 +1,7 @@
 """Sends metrics.jsonl and eval.jsonl on to TensorBoard and Weights & Biases.
 
 Each sink is a process of its own, so that it can hang, crash or print without harm to the run.
-It reads the config from its standard input, and flushes and ends when that closes.
+It flushes and ends when its standard input closes, so also when the run is killed.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ import os
 import secrets
 import select
 import signal
+import subprocess
 import sys
 import tomllib
 from collections.abc import Callable, Iterator
@@ -24,8 +25,9 @@ import orjson
 
 from schemas.config import Config
 from schemas.loading import to_toml, without_password
-from workers.children import PYTHON
+from workers.children import PYTHON, role_environment
 from workers.evaluations import EVAL_FILE
+from workers.process import CONFIG_VARIABLE
 from workers.records import METRICS_FILE
 
 # Below the 15 seconds after which `process.cancel` cancels again.
@@ -106,31 +108,37 @@ async def _run_process(name: str, config: Config) -> str:
     output.parent.mkdir(parents=True, exist_ok=True)
     with output.open("ab") as file:
         # In a session of its own, Ctrl-C does not end it before the last step is written.
-        process = await asyncio.create_subprocess_exec(
-            *(*PYTHON, "-m", __name__, name),
-            stdin=asyncio.subprocess.PIPE,
+        process = subprocess.Popen(
+            [*PYTHON, "-m", __name__, name],
+            env=os.environ | role_environment(config),
+            stdin=subprocess.PIPE,
             stdout=file,
             stderr=file,
             start_new_session=True,
         )
     assert process.stdin
     try:
-        process.stdin.write(msgspec.json.encode(config) + b"\n")
-        return f"its process ended with code {await process.wait()}. See {output}."
+        return f"its process ended with code {await _ended(process)}. See {output}."
     except asyncio.CancelledError:
         process.stdin.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(FLUSH_SECONDS):
-                await process.wait()
+                await _ended(process)
         if process.returncode != 0:
             log.warning("monitor.%s may lack the last steps. See %s.", name, output)
         raise
     finally:
         process.stdin.close()
         if process.returncode is None:
-            with suppress(ProcessLookupError):
+            with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
+            await _ended(process)
+
+
+async def _ended(process: subprocess.Popen[bytes]) -> int:
+    while (code := process.poll()) is None:
+        await asyncio.sleep(0.1)
+    return code
 
 
 class Sent(msgspec.Struct):
@@ -219,4 +227,6 @@ def _forward(name: str, config: Config) -> None:
 
 
 if __name__ == "__main__":
-    _forward(sys.argv[1], msgspec.json.decode(sys.stdin.buffer.readline(), type=Config))
+    # tensorboardX imports torch wherever it finds it, and has no use for it here.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    _forward(sys.argv[1], msgspec.json.decode(os.environ.pop(CONFIG_VARIABLE), type=Config))

@@ -11,10 +11,12 @@ from pipeline.registry import Registry
 from pipeline.store import Store, connect
 from schemas.config import Config
 from schemas.messages import Process, Server
+from workers import symptoms
 from workers.local_redis import live_url
-from workers.records import METRICS_FILE, last_line
+from workers.records import METRICS_FILE, last_lines
 
 WAITING_FOR_BATCH = "waiting for a batch"
+EVALUATING = "waiting for an evaluation"
 FINISHED_FILE = "finished"
 
 
@@ -40,13 +42,29 @@ class Status(msgspec.Struct):
     servers: list[Server] = []
     queue: Queue = msgspec.field(default_factory=Queue)
     metrics: dict[str, Any] = {}
+    """The last step's."""
+    bottleneck: str = ""
+    warnings: list[str] = []
+    restarts: dict[str, int] = {}
 
 
 async def status_of(config: Config) -> Status:
     if url := live_url(config):
         async with connect(url, config.run.name) as store:
             return await live_status(config, store)
-    return _at_rest(config, Status(0, "", "", metrics=last_line(config.folder / METRICS_FILE)))
+    return _at_rest(config, _from_metrics(config))
+
+
+def _from_metrics(config: Config) -> Status:
+    recent = last_lines(config.folder / METRICS_FILE, symptoms.HISTORY)
+    return Status(
+        step=0,
+        state="running",
+        waiting_on="",
+        metrics=recent[-1] if recent else {},
+        bottleneck=symptoms.bottleneck(recent, config),
+        warnings=list(symptoms.diagnose(recent).values()),
+    )
 
 
 async def live_status(config: Config, store: Store) -> Status:
@@ -57,15 +75,13 @@ async def live_status(config: Config, store: Store) -> Status:
         for each in await registry.processes()
         if each.host != here or psutil.pid_exists(each.pid)
     ]
-    status = Status(
-        step=counters.get("version", 0),
-        state="running",
-        waiting_on="",
-        processes=sorted(processes, key=lambda each: (each.role, each.host, each.pid)),
-        servers=await registry.servers(),
-        queue=await _queue(store, counters),
-        metrics=last_line(config.folder / METRICS_FILE),
-    )
+    status = _from_metrics(config)
+    status.step = counters.get("version", 0)
+    status.processes = sorted(processes, key=lambda each: (each.role, each.host, each.pid))
+    status.servers = await registry.servers()
+    status.queue = await _queue(store, counters)
+    status.warnings += [each.warning for each in processes if each.warning]
+    status.restarts = await registry.restarts()
     notes = [each.note for each in processes if each.role == "learner"]
     if counters.get("finished"):
         status.state = "finished"
@@ -73,17 +89,22 @@ async def live_status(config: Config, store: Store) -> Status:
         return _at_rest(config, status)
     elif not any(notes):
         status.state, status.waiting_on = "starting", "the learner, which is not running yet"
-    elif (note := max(notes)) != WAITING_FOR_BATCH and not note.startswith("evaluating"):
+    elif (note := max(notes)) not in (WAITING_FOR_BATCH, EVALUATING):
         status.waiting_on = f"the learner, which is {note}"
         status.state = "starting" if note.startswith("loading") else "running"
     elif missing := _missing(status):
         status.state, status.waiting_on = "waiting", missing
-    elif note != WAITING_FOR_BATCH:
-        status.waiting_on = f"the servers, which are {note}"
+    elif note == EVALUATING:
+        status.waiting_on = "an evaluation, which holds the servers to one version"
     elif not status.queue.waiting and not status.queue.leased and not status.queue.closed:
         status.state = "waiting"
         status.waiting_on = (
             "prompts: add some with `rollstream enqueue`, or end the run with --close"
+        )
+    elif status.queue.scoring > status.queue.leased / 2 > 2:
+        status.waiting_on = (
+            f"rewards: {status.queue.scoring} groups wait for a score. Add scorers, or raise "
+            "reward.processes"
         )
     else:
         status.waiting_on = f"rollouts: {status.queue.leased} groups are in flight"

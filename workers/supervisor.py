@@ -53,6 +53,8 @@ class Supervisor:
         self.log_suffix = log_suffix
         self.step = 0
         """Set by the owner. A new step shows that restarts are helping."""
+        self.restarted: list[str] = []
+        """The services that were restarted, for the owner to take and report."""
         self._children: dict[Service, Child] = {}
         self._keepers: dict[Service, asyncio.Task[None]] = {}
         self._stopping: set[Service] = set()
@@ -120,6 +122,7 @@ class Supervisor:
                     message = f"Giving up on {service.name} after {failures} failures. {error}"
                     raise RestartError(message) from None
                 log.warning("%s Starting it again.", error)
+                self.restarted.append(service.name)
             await asyncio.sleep(min(0.1 * 2**failures, 10))
 
     async def _run_once(self, service: Service) -> None:

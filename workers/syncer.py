@@ -15,7 +15,13 @@ from pipeline.store import Store, connect
 from rollout.control import ServerControl, control_session
 from schemas.config import Config
 from schemas.errors import RollstreamError
-from workers.deliveries import BroadcastDelivery, Delivery, DiskDelivery, IpcDelivery
+from workers.deliveries import (
+    AdapterDelivery,
+    BroadcastDelivery,
+    Delivery,
+    DiskDelivery,
+    IpcDelivery,
+)
 from workers.links import POLL_SECONDS, Link, Outgoing
 from workers.locks import only_one
 from workers.process import Heartbeat, background, cancel, on_signal, race
@@ -82,6 +88,8 @@ class Syncer:
             raise RollstreamError(f"No server came back within inference.start_timeout. {reasons}")
 
     def _delivery(self, control: ServerControl) -> Delivery:
+        if self.config.adapter_name:
+            return AdapterDelivery(control, self.config.adapter_name)
         if self.staging is None:
             return DiskDelivery(control)
         if self.transport == "ipc":

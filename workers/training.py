@@ -25,10 +25,18 @@ class Training:
         self._thread = thread
         folder = snapshot_folder(config.folder, config.inference.transport)
         trainer = ranks.trainer
-        self._snapshots = SnapshotWriter(folder, trainer.manifest, trainer.model_config_json)
+        self._snapshots = SnapshotWriter(
+            folder,
+            trainer.manifest,
+            "model.safetensors",
+            {"config.json": trainer.model_config_json},
+        )
 
     @classmethod
     async def start(cls, config: Config) -> Self:
+        # Set where ranks share a GPU, which NCCL allows only if it takes them for separate hosts.
+        if "NCCL_HOSTID" in os.environ:
+            os.environ["NCCL_HOSTID"] += "-" + os.environ.get("RANK", "0")
         thread = ThreadPoolExecutor(1, "training")
         return cls(config, thread, await asyncio.wrap_future(thread.submit(Ranks, config)))
 
@@ -50,15 +58,9 @@ class Training:
 
         await self.on_thread(write)
 
-    async def export(self, folder: Path) -> None:
+    async def export(self, folder: Path, *, merged: bool = True) -> None:
         partial_folder = folder.with_name(folder.name + ".partial")
         shutil.rmtree(partial_folder, ignore_errors=True)
-        await self.call("export", partial_folder)
+        await self.call("export", partial_folder, *[] if merged else [False])
         shutil.rmtree(folder, ignore_errors=True)
         partial_folder.rename(folder)
-
-
-def claim_network_identity() -> None:
-    """NCCL refuses two ranks on one GPU, unless it takes them for separate hosts."""
-    if "NCCL_HOSTID" in os.environ:
-        os.environ["NCCL_HOSTID"] += "-" + os.environ.get("RANK", "0")

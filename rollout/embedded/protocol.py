@@ -66,6 +66,11 @@ class Generate(Struct):
     stream: bool = False
 
 
+class LoadAdapter(Struct):
+    lora_name: str
+    lora_path: str
+
+
 class Logprob(Struct, omit_defaults=True):
     token_id: int
     logprob: float

@@ -49,6 +49,7 @@ class Routes:
             "/sleep": self._sleep,
             "/wake_up": self._wake_up,
             "/collective_rpc": self._reload,
+            "/v1/load_lora_adapter": self._load_adapter,
             "/update_weight_version": self._relabel,
             "/init_weight_transfer_engine": self._connect,
             "/start_weight_update": self._start_update,
@@ -132,6 +133,14 @@ class Routes:
         reload = partial(self._weights.reload, body.kwargs["weights_path"])
         await self._run(self._engine.change_weights, reload)
         return {"results": [None]}
+
+    async def _load_adapter(self, request: web.Request) -> Any:
+        """The adapter is merged in, so from here on only its name is served."""
+        body = await _body(request, protocol.LoadAdapter)
+        merge = partial(self._weights.merge_adapter, body.lora_path)
+        await self._run(self._engine.change_weights, merge)
+        self._name = body.lora_name
+        return {"message": f"Adapter {body.lora_name} loaded"}
 
     async def _relabel(self, request: web.Request) -> Any:
         body = await _body(request, protocol.NewVersion)

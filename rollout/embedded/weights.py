@@ -64,6 +64,7 @@ class Weights:
         self._update: Update | None = None
         self._shapes = [parameter.shape for parameter in self._network.parameters()]
         self._resident = True
+        self._unadapted: dict[str, Tensor] = {}
         # A model that cannot be updated is refused now and not at its first update.
         Update(self._network)
 
@@ -77,6 +78,23 @@ class Weights:
                 for name in file.offset_keys():
                     update.write(name, file.get_tensor(name))
         update.check_complete()
+
+    def merge_adapter(self, folder: str) -> None:
+        """Each adapted weight becomes its first value plus alpha / r * B A."""
+        settings = msgspec.json.decode(Path(folder, "adapter_config.json").read_bytes())
+        scale = settings["lora_alpha"] / settings["r"]
+        with safe_open(Path(folder, "adapter_model.safetensors"), "pt") as file:
+            for key in file.offset_keys():
+                module, is_a, _ = key.removeprefix("base_model.model.").partition(".lora_A.")
+                if is_a:
+                    a, b = file.get_tensor(key), file.get_tensor(key.replace("lora_A", "lora_B"))
+                    layer = self._network.get_submodule(module)
+                    change = scale * b.float() @ a.float()
+                    # GPT-2 keeps its weights transposed.
+                    change = change if isinstance(layer, torch.nn.Linear) else change.T
+                    if module not in self._unadapted:
+                        self._unadapted[module] = layer.weight.detach().to("cpu", copy=True)
+                    layer.weight.data.copy_(self._unadapted[module] + change)
 
     def connect(self, init_info: dict[str, object]) -> None:
         info = msgspec.convert(init_info, InitInfo)

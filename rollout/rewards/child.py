@@ -14,6 +14,7 @@ import msgspec
 from rollout.rewards.function import Function
 from rollout.rewards.guard import kill_tree
 from rollout.rewards.wire import LENGTH, Progress, Request, Response, Setup, Values, frame
+from schemas import stats
 from schemas.errors import InputError
 from schemas.imports import allow_imports_from
 from schemas.messages import Reply, Row
@@ -94,13 +95,17 @@ class Worker:
                 except BaseException as error:
                     response = Response(request.id, error=function.explain(error))
                     break
+            response.stats = stats.drain()
             self.send(response)
 
     async def serve_together(self) -> None:
         reader, writer = await asyncio.open_unix_connection(sock=self.connection)
 
         async def answer(request: Request) -> None:
-            writer.write(frame(await self.score_together(request)))
+            with stats.collecting() as noted:
+                response = await self.score_together(request)
+            response.stats = noted
+            writer.write(frame(response))
 
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.beat())

@@ -15,6 +15,7 @@ import psutil
 
 from rollout.rewards import guard
 from rollout.rewards.wire import LENGTH, Progress, Request, Response, Setup, Values, frame
+from schemas import stats
 from schemas.config import Config
 from schemas.errors import InputError, TaskError
 from schemas.messages import Reply
@@ -91,6 +92,7 @@ class Child(asyncio.Protocol):
             self.retired |= outcome.timed_out
             if outcome.error:
                 raise TaskError(outcome.error)
+            stats.add(outcome.stats)
             return outcome.values
         except asyncio.CancelledError:
             self.retired = True

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
+from schemas import stats
 from schemas.data import DataConfig
 from schemas.errors import TaskError
 from schemas.messages import Message, Reply, Row
@@ -115,7 +116,7 @@ class Signature:
                 list(struct.unpack(f"<{len(reply.token_ids) // 4}i", reply.token_ids))
                 for reply in replies
             ],
-            "log_metric": _discard,
+            "log_metric": stats.scalar,
             "log_extra": _discard,
         }
 

@@ -9,6 +9,7 @@ from msgspec import Raw, Struct
 
 from schemas.config import Config
 from schemas.messages import Reply
+from schemas.stats import Stats
 
 LENGTH = struct.Struct("<Q")
 
@@ -39,6 +40,7 @@ class Response(Struct, omit_defaults=True):
     async_parts: list[str] = []
     error: str = ""
     timed_out: bool = False
+    stats: Stats = {}
 
 
 def frame(message: Struct) -> bytes:

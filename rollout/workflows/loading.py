@@ -30,7 +30,9 @@ def load_workflow(settings: RolloutConfig) -> Workflow | None:
                 "Set rollout.workflow."
             )
         return None
-    return _users(name, kwargs) if ":" in name else _built_in(name, kwargs)
+    if ":" not in name:
+        return _built_in(name, kwargs)
+    return users_workflow(load_callable(name, "rollout.workflow"), kwargs, name)
 
 
 def _built_in(name: str, kwargs: dict[str, Any]) -> Workflow:
@@ -54,8 +56,7 @@ def _built_in(name: str, kwargs: dict[str, Any]) -> Workflow:
     return workflow
 
 
-def _users(reference: str, kwargs: dict[str, Any]) -> Workflow:
-    function = load_callable(reference, "rollout.workflow")
+def users_workflow(function: Any, kwargs: dict[str, Any], reference: str) -> Workflow:
     try:
         if inspect.isclass(function):
             raise TypeError("it is a class")

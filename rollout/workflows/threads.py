@@ -1,6 +1,7 @@
 """Runs the user's blocking code away from the event loop."""
 
 import asyncio
+import contextvars
 import inspect
 import threading
 from collections.abc import Callable
@@ -48,7 +49,8 @@ class OwnThread:
         outcome: _Outcome = asyncio.get_running_loop().create_future()
         if self._thread.ident is None:
             self._thread.start()
-        self._jobs.put((job, outcome))
+        # In the caller's context, which says whose stats the job notes.
+        self._jobs.put((partial(contextvars.copy_context().run, job), outcome))
         return outcome
 
     def _work(self) -> None:

@@ -1,0 +1,164 @@
+"""Random faults over one training run of the tiny model, on real Redis.
+
+    python -m benchmarks.chaos [--faults 100] [--seed 0]
+
+A fault's recovery time runs from the fault until the victim has been replaced and the run has made
+steps that need rollouts which were not yet admitted when it struck.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import signal
+import tempfile
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import psutil
+import redis
+
+from schemas.loading import load_config
+from tests.support.runs import Run, tiny_config
+from tests.support.tiny import write_tiny_model
+from workers.local_redis import live_url
+from workers.records import last_line
+from workers.status import status_of
+
+RUN_AHEAD, LEASE, STALL_TIMEOUT = 1, 2, 3
+ROLES = ("rollout", "scorer", "server", "syncer", "learner", "redis")
+FAULTS = (
+    *(f"{verb} {role}" for role in ROLES for verb in ("kill", "stop")),
+    *("kill server in an update", "kill syncer in an update", "kill learner in a checkpoint"),
+    *("cut redis", "kill supervisor", "stop supervisor", "kill everything"),
+)
+
+
+class Chaos:
+    def __init__(self, run: Run, seed: int) -> None:
+        self.run = run
+        self.config = load_config(run.config, run.overrides)
+        self.random = random.Random(seed)
+        self.supervisor = run.start()
+        run.wait(lambda: self.step() >= 3)
+
+    def step(self) -> int:
+        return int(last_line(self.run.folder / "metrics.jsonl").get("step", 0))
+
+    def pid(self, role: str) -> int:
+        def find() -> list[int]:
+            status = asyncio.run(status_of(self.config))
+            return [each.pid for each in status.processes if each.role == role]
+
+        return int(self.run.wait(find)[0])
+
+    def inflict(self, fault: str) -> float:
+        verb, role, *moment = fault.split(" ", 2)
+        time.sleep(self.random.random() / 2)
+        victims = [self.supervisor.pid] if role == "supervisor" else []
+        if role == "everything":
+            victims = [process.pid for process in self.run.processes()]
+        victims = victims or [self.pid(role)]
+        if moment:
+            self._spin_until(self._in_update() if "update" in fault else self._in_checkpoint)
+        began, step = time.monotonic(), self.step()
+        for pid in victims:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL if verb == "kill" else signal.SIGSTOP)
+        if verb == "cut":
+            self._cut_append_only_file()
+            os.kill(victims[0], signal.SIGKILL)
+        if fault == "stop supervisor":
+            time.sleep(2 * STALL_TIMEOUT)
+            self.supervisor.send_signal(signal.SIGCONT)
+        elif role in ROLES:
+            self.run.wait(lambda: not psutil.pid_exists(victims[0]))
+        else:
+            self.supervisor.wait()
+            self._spin_until(lambda: not self.run.processes())
+            self.supervisor = self.run.start()
+        # One more step may have been in progress, and one batch more already admitted.
+        step = max(step, self.step())
+        self.run.wait(lambda: self.step() > step + RUN_AHEAD + 2)
+        return time.monotonic() - began
+
+    def _in_update(self) -> Callable[[], bool]:
+        client = redis.Redis.from_url(live_url(self.config) or "")
+        return lambda: not client.hlen(f"rollstream:{{{self.config.run.name}}}:ready")
+
+    def _in_checkpoint(self) -> bool:
+        folders = self.run.folder.glob("checkpoints/step-*")
+        return not (max(folders) / "state.json").exists()
+
+    def _cut_append_only_file(self) -> None:
+        file = max(self.run.folder.glob("redis/*/*.incr.aof"), key=lambda f: f.stat().st_mtime)
+        os.truncate(file, max(0, file.stat().st_size - self.random.randrange(1, 500_000)))
+
+    def _spin_until(self, condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert time.monotonic() < deadline, self.run.logs()
+            time.sleep(0.001)
+
+    def finish(self, steps: int) -> None:
+        self.run.wait(lambda: self.step() >= steps)
+        self.supervisor.send_signal(signal.SIGINT)
+        self.run.finish(self.supervisor, code=1)
+
+
+def measure(folder: Path, faults: list[str], seed: int, lr: float, steps: int) -> dict[str, Any]:
+    config = tiny_config(
+        folder,
+        write_tiny_model(folder / "model"),
+        run={"lease": LEASE, "stall_timeout": STALL_TIMEOUT, "seed": seed},
+        data={"epochs": 1 + len(faults) // 4},
+        learner={"run_ahead": RUN_AHEAD, "checkpoint_every": 5, "lr": lr, "groups_per_step": 8},
+        inference={"transport": "gloo", "sync_timeout": 20},
+    )
+    run, seconds = Run(config, folder / "run"), defaultdict(list)
+    try:
+        chaos = Chaos(run, seed)
+        for fault in faults:
+            seconds[fault].append(chaos.inflict(fault))
+            print(f"{fault}: {seconds[fault][-1]:.1f} s, at step {chaos.step()}", flush=True)
+        chaos.finish(steps)
+        left_behind, audit, metrics = len(run.processes()), run.audit(), run.metrics()
+    finally:
+        run.close()
+    replies = Counter(each["task_id"] for each in run.rollouts() if each["outcome"] == "trained")
+    return {
+        "faults": len(faults),
+        "steps": len(metrics),
+        "steps_in_order": [each["step"] for each in metrics] == list(range(1, len(metrics) + 1)),
+        "reward_first": fmean(each["reward_mean"] for each in metrics[:5]),
+        "reward_last": fmean(each["reward_mean"] for each in metrics[-5:]),
+        "audit": audit,
+        "replies_per_trained_task": sorted(set(replies.values())),
+        "processes_left_behind": left_behind,
+        "recovery_seconds": {
+            fault: {
+                "count": len(each),
+                "median": round(median(each), 1),
+                "max": round(max(each), 1),
+            }
+            for fault, each in sorted(seconds.items())
+        },
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    plan = [FAULTS[index % len(FAULTS)] for index in range(args.faults)]
+    random.Random(args.seed).shuffle(plan)
+    with tempfile.TemporaryDirectory() as scratch:
+        # A low rate, so that the model is still learning during most of the faults.
+        print(json.dumps(measure(Path(scratch), plan, args.seed, lr=2e-4, steps=600), indent=2))

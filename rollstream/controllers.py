@@ -1,0 +1,180 @@
+"""Servers and learner ranks as two plain objects, for a script that runs its own loop."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+from msgspec.structs import replace
+
+from pipeline.commands import Command, Item
+from pipeline.sources import to_rows
+from rollout.chat import Chat
+from rollout.workflows.loading import load_workflow, users_workflow
+from rollstream.runs import ConfigLike, Rows, as_config
+from schemas.errors import InputError
+from schemas.messages import Group, Message
+from workers.rollout_control import Rollout, control_rollouts
+from workers.session import Session, open_session
+from workers.train_control import control_training, examples_of
+
+
+class _Controller:
+    """Holds an event loop on a thread of its own, and the processes that were started on it."""
+
+    _portal: BlockingPortal
+    _session: Session
+    _stack: ExitStack
+
+    def _open(self, stack: ExitStack, config: ConfigLike, *, serves: bool) -> None:
+        self._portal = stack.enter_context(start_blocking_portal())
+        self._session = self._enter(stack, open_session(as_config(config), serves=serves))
+
+    def _enter(self, stack: ExitStack, context: Any) -> Any:
+        return stack.enter_context(self._portal.wrap_async_context_manager(context))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the processes that this controller started."""
+        self._stack.close()
+
+
+class RolloutController(_Controller):
+    """Starts the config's inference servers, and samples and scores groups on them."""
+
+    def __init__(self, config: ConfigLike) -> None:
+        with ExitStack() as stack:
+            self._open(stack, config, serves=True)
+            self._control = self._enter(stack, control_rollouts(self._session))
+            self._stack = stack.pop_all()
+        self._client = self._control.sampler.client
+
+    def submit(
+        self, rows: Rows, workflow: str | Callable[..., Any] | None = None, **kwargs: Any
+    ) -> int:
+        """Start a group for each row, and return how many. It does not wait for them.
+
+        `workflow` is a function, or a name as `rollout.workflow` takes it; `kwargs` are its own.
+        """
+        config, sampler = self._session.config, copy.copy(self._control.sampler)
+        if callable(workflow):
+            sampler.workflow = users_workflow(workflow, kwargs, repr(workflow))
+        elif workflow or kwargs:
+            name = workflow or config.rollout.workflow
+            settings = replace(config.rollout, workflow=name, workflow_kwargs=kwargs)
+            sampler.workflow = load_workflow(settings.relative_to(Path.cwd()))
+        checked = list(to_rows(rows, config.data))
+        self._portal.call(self._control.submit, checked, sampler)
+        return len(checked)
+
+    def wait(
+        self, count: int, timeout: float | None = None, raise_timeout: bool = False
+    ) -> list[Rollout]:
+        """The next `count` groups to finish; fewer if no more were submitted, or at the timeout.
+
+        With `raise_timeout` that raises TimeoutError instead, and what has finished is kept for
+        the next call. Either way, unfinished groups go on.
+        """
+        waiting = self._control.wait(count, timeout, raise_timeout)
+        return list(self._portal.call(self._session.guard, waiting))
+
+    @property
+    def model_name(self) -> str:
+        return str(self._client.model_name)
+
+    def get_endpoint_url(self) -> str:
+        """One OpenAI-compatible base URL for all the servers. It takes any API key."""
+        return str(self._client.get_endpoint_url())
+
+    def get_world_size(self) -> int:
+        """The ready servers' workers: one for each GPU that a server uses."""
+        return int(self._portal.call(self._session.guard, self._client.get_world_size()))
+
+    def render_chat_completion(
+        self, messages: str | list[Message], tools: list[dict[str, Any]] | None = None
+    ) -> list[int]:
+        """The token ids after which the assistant speaks."""
+        return list(self._client.render_chat_completion(messages, tools))
+
+
+class TrainController(_Controller):
+    """Starts the config's learner ranks, and drives them as one.
+
+    Given a rollout controller in place of a config, it uses that config, and `publish` sends the
+    weights to those servers.
+    """
+
+    def __init__(self, config: ConfigLike | RolloutController) -> None:
+        with ExitStack() as stack:
+            if isinstance(config, RolloutController):
+                self._portal, self._session = config._portal, config._session
+            else:
+                self._open(stack, config, serves=False)
+            serves = isinstance(config, RolloutController)
+            self._control = self._enter(stack, control_training(self._session, serves=serves))
+            self._portal.call(self._control.started)
+            self._stack = stack.pop_all()
+
+    def forward_backward(self, batch: Iterable[Rollout] | Rows) -> dict[str, Any]:
+        """Add a batch's gradient to what has accumulated, and return its metrics.
+
+        Rollouts get `learner.loss`. Rows, which end in an assistant turn or have an answer, get
+        the supervised loss. Each call's loss is normalised over that call's batch.
+        """
+        given = list(batch)
+        rows = [each for each in given if isinstance(each, Mapping)]
+        config = self._session.config
+        items: list[Item] = [
+            Group("", each.row, each.trajectories)
+            for each in given
+            if isinstance(each, Rollout) and each.trajectories
+        ]
+        if (rows and len(rows) < len(given)) or not (rows or items):
+            errors = [
+                f" The first failed: {e.error}" for e in given if isinstance(e, Rollout) and e.error
+            ]
+            raise InputError(
+                f"A batch is either rows, or rollouts with replies.{''.join(errors[:1])}"
+            )
+        for number, row in enumerate(to_rows(rows, config.data) if rows else (), 1):
+            items += examples_of(config, self._chat, row, f"Row {number}")
+        return self._call(Command("forward_backward"), items)
+
+    def optim_step(self, lr: float | None = None) -> dict[str, Any]:
+        """Clip the accumulated gradient, update the weights and clear it. Default: `learner.lr`."""
+        return self._call(Command("optim_step", lr=lr))
+
+    def publish(self) -> int:
+        """Send the weights to the servers, also in mid-reply. Returns the version, once served."""
+        return int(self._portal.call(self._control.publish))
+
+    def save(self, folder: str | Path) -> None:
+        """Write the model for `from_pretrained`, into a new folder or over an earlier model."""
+        path = Path(folder).absolute()
+        if path.exists() and not (path / "config.json").exists() and any(path.iterdir()):
+            raise InputError(f"{path} holds something other than a model. Name a new folder.")
+        self._call(Command("save", str(path)))
+
+    def save_state(self, folder: str | Path) -> None:
+        """Write the weights and the optimizer, for `load_state` with any number of ranks."""
+        self._call(Command("save_state", str(Path(folder).absolute())))
+
+    def load_state(self, folder: str | Path) -> None:
+        if not Path(folder, ".metadata").is_file():
+            raise InputError(f"{folder} was not written by save_state.")
+        self._call(Command("load_state", str(Path(folder).absolute())))
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return Chat(self._session.config.model)
+
+    def _call(self, command: Command, items: Iterable[Item] = ()) -> dict[str, Any]:
+        return dict(self._portal.call(self._control.call, command, items))

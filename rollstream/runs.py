@@ -1,0 +1,179 @@
+"""Starting a run from Python, and steering one that is live."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import msgspec
+import orjson
+import uvloop
+from redis.exceptions import RedisError
+
+from pipeline.backlog import Backlog, Enqueued
+from pipeline.registry import Registry
+from pipeline.sources import to_rows
+from pipeline.store import Store, connect
+from schemas.config import Config
+from schemas.errors import InputError
+from schemas.loading import load_config
+from schemas.section import NonNegative
+from workers import intake, launch
+from workers.local_redis import live_url
+from workers.records import METRICS_FILE
+from workers.status import Status, status_of
+
+T = TypeVar("T")
+Rows = Iterable[Mapping[str, Any]]
+ConfigLike = Config | str | Path
+
+
+def as_config(config: ConfigLike) -> Config:
+    return config if isinstance(config, Config) else load_config(config)
+
+
+class Run:
+    """A run, as `start` or `attach` gives it. Leaving `with` stops one that this script started."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._training: Future[bool] | None = None
+
+    def enqueue(
+        self, rows: Rows, *, source: str = "default", epochs: int | None = None, close: bool = False
+    ) -> Enqueued:
+        """Add dicts, or a `datasets.Dataset`. Rows that `source` has given before are left out.
+
+        With `close`, the run takes no more and ends when these are done.
+        """
+        config = self.config
+        with intake.spooled(to_rows(rows, config.data, source)) as spool:
+            return _result(intake.enqueue(config, spool, epochs or config.data.epochs, close=close))
+
+    def close(self) -> None:
+        """Take no more prompts, and end when those in the queue are done."""
+        with intake.spooled([]) as nothing:
+            _result(intake.enqueue(self.config, nothing, 1, close=True))
+
+    def set_weights(self, weights: Mapping[str, float]) -> None:
+        """Replace `data.weights` until the run is next started."""
+        try:
+            checked = msgspec.convert(dict(weights), dict[str, NonNegative])
+        except msgspec.ValidationError as error:
+            raise InputError(f"Source weights: {error}.") from None
+        self._on_queue(lambda store: Backlog(store).set_weights(checked))
+
+    def status(self) -> Status:
+        """What `rollstream status --json` prints."""
+        return _result(status_of(self.config))
+
+    def steps(self, after: int = 0) -> Iterator[dict[str, Any]]:
+        """Each step's metrics, once and in order, for as long as the run is live."""
+        file, seen = self.config.folder / METRICS_FILE, (0, b"")
+        while True:
+            is_live = self._is_live()
+            for offset, line in _lines_after(file, *seen):
+                seen = offset, line
+                if (metrics := orjson.loads(line))["step"] > after:
+                    after = metrics["step"]
+                    yield metrics
+            if not is_live:
+                return
+            time.sleep(0.2)
+
+    def wait(self) -> bool:
+        """Until the run ends. True if it finished, False if it was stopped; raises if it failed."""
+        while self._is_live():
+            time.sleep(0.2)
+        return self.status().state == "finished"
+
+    def stop(self) -> None:
+        """Checkpoint and end every process, as Ctrl-C does. `start` resumes."""
+        while self._is_live():
+            # Redis may go away at any moment from here on.
+            with suppress(InputError, RedisError):
+                self._on_queue(lambda store: Registry(store).ask_to_stop())
+            time.sleep(0.5)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._training and not self._training.done():
+            self.stop()
+
+    def _is_live(self) -> bool:
+        if self._training is None:
+            return launch.is_supervised(self.config)
+        if self._training.done():
+            self._training.result()
+        return not self._training.done()
+
+    def _on_queue(self, action: Callable[[Store], Awaitable[None]]) -> None:
+        async def act() -> None:
+            if not (url := live_url(self.config)):
+                raise InputError(f"No run is live in {self.config.folder}.")
+            async with connect(url, self.config.run.name, patience=1) as store:
+                await action(store)
+
+        _result(act())
+
+
+def start(config: ConfigLike, *, fresh: bool = False) -> Run:
+    """Start or resume a run on this machine. Its processes end when this script does."""
+    run = Run(as_config(config))
+    training = run._training = Future()
+    started = threading.Event()
+    training.add_done_callback(lambda _: started.set())
+
+    def work() -> None:
+        try:
+            train = launch.train(run.config, asyncio.Event, fresh=fresh, started=started.set)
+            training.set_result(uvloop.run(train))
+        except BaseException as error:
+            training.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    started.wait()
+    run._is_live()  # Raises what was wrong with the config.
+    return run
+
+
+def attach(config: ConfigLike) -> Run:
+    """A run that something else starts, has started or has finished."""
+    return Run(as_config(config))
+
+
+def enqueue(
+    config: ConfigLike,
+    rows: Rows,
+    *,
+    source: str = "default",
+    epochs: int | None = None,
+    close: bool = False,
+) -> Enqueued:
+    """`attach(config).enqueue(...)`. The run need not have started."""
+    return attach(config).enqueue(rows, source=source, epochs=epochs, close=close)
+
+
+def _lines_after(file: Path, offset: int, last: bytes) -> Iterator[tuple[int, bytes]]:
+    """The lines after the one with this offset and text; all, if a replay has rewritten that."""
+    try:
+        with file.open("rb") as opened:
+            opened.seek(offset)
+            if opened.read(len(last)) != last:
+                opened.seek(0)
+            while (line := opened.readline()).endswith(b"\n"):
+                yield opened.tell() - len(line), line
+    except FileNotFoundError:
+        return
+
+
+def _result(coroutine: Coroutine[Any, Any, T]) -> T:
+    # On a thread, since the caller's may be running an event loop, as a notebook's is.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(uvloop.run, coroutine).result()

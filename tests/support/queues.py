@@ -1,0 +1,91 @@
+"""A run's queue with nothing attached, for tests that play the workers and the learner."""
+
+import uuid
+from array import array
+
+import pytest
+from fakeredis import FakeAsyncRedis
+
+from learner.batch import is_usable
+from pipeline.backlog import Backlog
+from pipeline.batches import BatchReader
+from pipeline.leases import Leases
+from pipeline.log import START, Log
+from pipeline.registry import Registry
+from pipeline.store import Store, connect
+from schemas.messages import Group, Label, Process, Row, Segment, Server, Trajectory, Weights
+from tests.support.runs import RedisServer
+from workers.intake import spooled
+
+SERVER = "http://127.0.0.1:1"
+
+
+def rows(count, source="default"):
+    return [Row(f"prompt {index}", str(index), source=source) for index in range(count)]
+
+
+def group(task, version=0, filtered=False):
+    segment = Segment(
+        array("i", [2, 3]).tobytes(), 1, array("f", [-1]).tobytes(), array("i", [version]).tobytes()
+    )
+    trajectories = [Trajectory([segment], "3", 1, reward=reward) for reward in (0.0, 1.0)]
+    return Group(task.id, task.row, trajectories, filtered)
+
+
+class Queue:
+    def __init__(self, store):
+        self.store = store
+        self.backlog = Backlog(store)
+        self.registry = Registry(store)
+        self.worker = Leases(store, 60)
+        self.log = None
+
+    async def add(self, rows, epochs=1, seed=None):
+        with spooled(rows) as spool:
+            return await self.backlog.add(spool, epochs, seed)
+
+    async def start_learner(self, stamp="", position=START):
+        self.log = Log(self.store, self.log.incarnation + 1 if self.log else 1)
+        self.reader = BatchReader(self.log, position)
+        await self.registry.beat(Process("scorer", 1, "host"), 3600)
+        return await self.log.begin("run", stamp)
+
+    async def serve(self, version, trained, window):
+        """Publishes a version, and says that the one server has it."""
+        await self.log.publish(version, trained, window)
+        weights = Weights(Label(self.log.incarnation, version), trained)
+        assert await self.registry.set_server(Server(SERVER, "ready", weights))
+
+    async def open(self, tasks, window):
+        await self.add(rows(tasks))
+        await self.start_learner()
+        await self.serve(0, 0, window)
+
+    async def claim(self, most=1000):
+        return (await self.worker.claim(most)).leases
+
+    async def work(self, version=0, most=1000):
+        leases = await self.claim(most)
+        for lease in leases:
+            assert await self.worker.commit(lease, group(lease.task, version))
+        return [lease.task.id for lease in leases]
+
+    async def batch(self, groups, version=0, max_staleness=8):
+        return await self.reader.poll(groups, lambda g: is_usable(g, version, max_staleness), 0)
+
+
+@pytest.fixture(scope="session")
+def shared_redis(tmp_path_factory):
+    server = RedisServer(tmp_path_factory.mktemp("redis")).start("--appendonly", "no")
+    yield server
+    server.kill()
+
+
+@pytest.fixture(params=["fakeredis", "redis"])
+async def queue(request):
+    if request.param == "fakeredis":
+        async with FakeAsyncRedis() as redis:
+            yield Queue(Store(redis, uuid.uuid4().hex))
+    else:
+        async with connect(request.getfixturevalue("shared_redis").url, uuid.uuid4().hex) as store:
+            yield Queue(store)

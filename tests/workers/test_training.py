@@ -1,0 +1,226 @@
+"""The tiny model through the real pipeline, as a user runs it."""
+
+import signal
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from statistics import fmean
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.runs import read_jsonl
+from tests.support.tiny import write_copy_task
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+NOTING_REWARD = """
+import os, time
+
+def parity(completion, answer):
+    with open(os.path.join(os.path.dirname(__file__), "scored"), "a") as file:
+        print(time.time(), file=file)
+    return len(completion.split()) % 2
+"""
+
+
+def assert_learned(metrics):
+    rewards = [each["reward_mean"] for each in metrics]
+    assert fmean(rewards[:3]) < 0.25 and fmean(rewards[-5:]) > 0.7
+
+
+def test_synchronous_training_is_on_policy_learns_and_writes_its_outputs(tiny_run, tmp_path):
+    held_out = write_copy_task(tmp_path / "held-out.jsonl", 100, seed=1)
+    run = tiny_run(
+        run={"steps": 45, "save_rollouts": "tokens"},
+        data={"eval": [str(held_out)]},
+        eval={"samples": 4, "every": 20, "exact": True},
+        rollout={"temperature": 0.7},
+        learner={"run_ahead": 0},
+    )
+    output = run.call("train").stdout
+    metrics = run.metrics()
+    assert [each["step"] for each in metrics] == list(range(1, 46))
+    assert_learned(metrics)
+    assert max(each["logprob_gap"] for each in metrics) < 1e-3
+    assert {(each["staleness_max"], each["trained_tokens"]) for each in metrics} == {(0, 128)}
+
+    rollouts = run.rollouts()
+    for line in rollouts:
+        assert (
+            len({len(line[key]) for key in ("token_ids", "loss_mask", "logprobs", "versions")}) == 1
+        )
+        assert line["loss_mask"] == [0, 0, 0, 1]
+        assert line["reward"] == (line["completion"] == line["answer"])
+        assert line["outcome"] == "filtered" or line["versions"][-1] == line["step"] - 1
+    first = [line for line in rollouts if line["step"] == 1]
+    assert {line["outcome"] for line in first} == {"trained", "filtered"}
+    assert metrics[0]["reward_mean"] == pytest.approx(fmean(line["reward"] for line in first))
+    assert set(Counter(line["task_id"] for line in rollouts).values()) == {8}
+    assert {line["source"] for line in rollouts} == {"train"}, "held-out prompts are never trained"
+
+    evaluations = run.evaluations()
+    assert [(each["step"], each["versions"]) for each in evaluations] == [
+        (n, [n, n]) for n in (0, 20, 40, 45)
+    ]
+    before, after = evaluations[0], evaluations[-1]
+    assert before["reward_mean"] < 0.25 and after["reward_mean"] > 0.7
+    assert before["pass_at"]["1"] == pytest.approx(before["reward_mean"])
+    assert before["pass_at"]["4"] > before["pass_at"]["1"]
+    assert f"step 45: {after['reward_mean']:.3f}" in output
+
+    model = AutoModelForCausalLM.from_pretrained(run.folder / "model")
+    tokenizer = AutoTokenizer.from_pretrained(run.folder / "model")
+    rows = read_jsonl(held_out)
+    with torch.no_grad():
+        chosen = (
+            model(**tokenizer([row["prompt"] for row in rows], return_tensors="pt"))
+            .logits[:, -1]
+            .argmax(-1)
+        )
+    assert (
+        fmean(tokenizer.decode(id) == row["answer"] for id, row in zip(chosen, rows, strict=True))
+        > 0.7
+    )
+    assert run.status()["state"] == "finished"
+    assert run.processes() == []
+
+
+def test_asynchronous_training_learns_on_two_ranks_and_replays_bit_for_bit(tiny_run, tmp_path):
+    learner = {"ranks": 2, "run_ahead": 2, "checkpoint_every": 10, "filter_zero_variance": False}
+    run = tiny_run(data={"train": []}, learner=learner)
+
+    def enqueue(steps):
+        run.call("enqueue", write_copy_task(tmp_path / "rows.jsonl", 16 * steps))
+
+    def published(label):
+        file = run.folder / "weights" / label / "model.safetensors"
+        run.wait(lambda: file.exists() and run.step() >= int(label.split(".")[1]))
+        return file.read_bytes()
+
+    train = run.start()
+    enqueue(steps=14)
+    lost_weights, lost_rollouts = published("1.14"), run.rollouts()
+    if sys.platform == "linux":
+        for pid in run.pids("rollout") + run.pids("scorer"):
+            assert "libtorch" not in Path(f"/proc/{pid}/maps").read_text()
+    psutil.Process(max(run.pids("learner"))).kill()
+    assert published("2.14") == lost_weights
+    assert run.rollouts() == lost_rollouts, "nothing was generated again"
+
+    enqueue(steps=53)
+    published("2.53")
+    train.kill()
+    metrics = run.metrics()
+    assert [each["step"] for each in metrics] == list(range(1, 54))
+    assert_learned(metrics)
+    assert 0 < fmean(each["staleness_mean"] for each in metrics) <= 2.5
+    kept = sorted(path.name for path in run.folder.glob("checkpoints/*"))
+    assert kept == ["step-000040", "step-000050"]
+
+    refusal = run.call("train", set=["rollout.temperature=0.5"], code=2)
+    assert "rollout.temperature cannot change" in refusal.stderr
+    enqueue(steps=60)
+    run.call("train", set=["learner.ranks=1", "run.steps=58", "learner.lr=1e-4"])
+    resumed = run.metrics()
+    assert [each["lr"] for each in resumed] == [2e-3] * 53 + [1e-4] * 5
+    for lost, replayed in zip(metrics[50:], resumed[50:53], strict=True):
+        assert replayed["grad_norm"] == pytest.approx(lost["grad_norm"], rel=1e-3)
+    assert resumed[53]["reward_mean"] > 0.6, "a new server never samples the initial weights"
+    assert run.audit()["trained"] == 58 * 16
+    assert run.processes() == []
+
+
+def test_generation_overlaps_training_and_replies_span_versions(tiny_run, tmp_path):
+    (tmp_path / "pipeline.py").write_text(NOTING_REWARD)
+    run = tiny_run(
+        run={"steps": 20, "save_rollouts": "tokens"},
+        reward={"fn": f"{tmp_path}/pipeline.py:parity"},
+        rollout={"max_tokens": 60, "workers": 2},
+        learner={"groups_per_step": 4, "lr": 1e-4},
+        inference={"transport": "gloo", "replicas": 2},
+    )
+    run.call("train")
+    scored = list(map(float, (tmp_path / "scored").read_text().split()))
+    ends = [
+        (each["time"] - each["publish_seconds"], each["train_seconds"]) for each in run.metrics()
+    ]
+    assert any(end - seconds < moment < end for end, seconds in ends for moment in scored)
+    assert any(len(set(line["versions"]) - {-1}) > 1 for line in run.rollouts())
+    assert run.log("syncer").count("has version 1.0 ") == 2
+
+
+def test_without_redis_server_a_run_waits_for_prompts_stops_on_ctrl_c_and_resumes(
+    tiny_run, tmp_path
+):
+    run = tiny_run(
+        env={"PATH": str(tmp_path)},
+        data={"train": []},
+        learner={"groups_per_step": 4, "filter_zero_variance": False},
+    )
+    assert (
+        "Enqueued 10 tasks"
+        in run.call("enqueue", write_copy_task(tmp_path / "ten.jsonl", 10)).stdout
+    )
+    train = run.start()
+    run.wait_for_step(2)
+    run.wait(lambda: "prompts" in run.status()["waiting_on"])
+    status = run.status()
+    assert (status["step"], status["state"]) == (2, "waiting")
+    roles = {each["role"] for each in status["processes"]}
+    assert roles == {"redis", "server", "rollout", "scorer", "learner", "syncer"}
+    assert "supervisor already" in run.call("train", code=2).stderr
+    assert "supervisor already" in run.call("learner", code=2).stderr
+    train.send_signal(signal.SIGINT)
+    output = run.finish(train, code=1)
+    assert (
+        "not durable" in output and "checkpoint at step 2" in output and "Traceback" not in output
+    )
+    assert run.processes() == []
+
+    train = run.start()
+    run.wait(lambda: "prompts" in run.status()["waiting_on"])
+    run.call("enqueue", "--close")
+    assert "closed" in run.call("enqueue", tmp_path / "ten.jsonl", code=2).stderr
+    run.finish(train)
+    assert [each["trained_groups"] for each in run.metrics()] == [4, 4, 2]
+    assert len({each["task_id"] for each in run.history()}) == run.audit()["trained"] == 10
+
+
+def test_the_example_script_enqueues_into_a_run_that_has_not_started(tiny_run):
+    run = tiny_run(run={"dir": "run"})
+    script = [sys.executable, EXAMPLES / "enqueue.py", run.config]
+    outputs = [subprocess.check_output(script, text=True) for _ in range(2)]
+    assert "Added 90 tasks" in outputs[0] and "Added 0 tasks" in outputs[1]
+
+
+def test_sleeping_servers_wake_with_the_new_weights(tiny_run):
+    run = tiny_run(run={"steps": 4}, inference={"sleep": True}, learner={"lr": 1e-2})
+    train = run.start()
+    run.finish(train)
+    assert run.log("syncer").count("is asleep") == 4
+    assert [each["staleness_max"] for each in run.metrics()] == [0] * 4
+    assert max(each["logprob_gap"] for each in run.metrics()) < 1e-3
+
+
+@pytest.mark.vllm
+def test_real_vllm_trains_on_policy_and_is_replaced_when_it_dies(tiny_run, vllm_command):
+    run = tiny_run(
+        run={"steps": 10},
+        rollout={"temperature": 0.7, "max_tokens": 2},
+        reward={"fn": "length"},
+        learner={"run_ahead": 0, "groups_per_step": 4},
+        inference={"engine": "vllm", "command": vllm_command},
+    )
+    train = run.start()
+    [server] = run.wait(lambda: run.pids("server"))
+    run.wait_for_step(2)
+    psutil.Process(server).kill()
+    assert "server-0 was killed" in run.finish(train)
+    assert len(run.metrics()) == 10
+    assert max(each["logprob_gap"] for each in run.metrics()) < 1e-3
+    assert run.audit()["failed"] == 0
+    assert run.processes() == []

@@ -1,0 +1,53 @@
+"""From a checkpoint to a folder that `from_pretrained` loads. It needs no GPU and no run."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from learner.checkpoints import Checkpoint, Checkpoints, read_checkpoint
+from schemas.config import Config
+from schemas.errors import InputError
+from workers import resume
+from workers.children import Child, role_command, role_environment
+
+
+def find_checkpoint(config: Config, wanted: str | None) -> tuple[Path, Checkpoint]:
+    """`wanted` is a checkpoint's folder, or a step of this run. Default: the run's latest."""
+    checkpoints = Checkpoints(config.folder)
+    if wanted is None:
+        latest = checkpoints.latest()
+        folder = checkpoints.path(latest.step if latest else 0)
+    else:
+        folder = checkpoints.path(int(wanted)) if wanted.isdecimal() else Path(wanted).absolute()
+    if checkpoint := read_checkpoint(folder):
+        return folder, checkpoint
+    kept = ", ".join(path.name for path in checkpoints.complete()) or "none"
+    raise InputError(f"{folder} is not a complete checkpoint. This run has: {kept}.")
+
+
+async def export(config: Config, wanted: str | None, output: Path, *, adapter: bool) -> int:
+    """Returns the checkpoint's step."""
+    folder, checkpoint = find_checkpoint(config, wanted)
+    config = resume.for_replay(config, checkpoint)
+    resume.refuse_changes(config, checkpoint, checkpoint.kind, sections=["model"])
+    if adapter and not config.learner.lora_rank:
+        raise InputError(f"{folder} was trained without LoRA, so it has no adapter.")
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"{output} exists already. Name a new or an empty folder.")
+    config = replace(config, model=replace(config.model, dtype="float32"))
+    source = str(folder) if checkpoint.step else ""
+    command = role_command("exporting", source, str(output), "adapter" if adapter else "model")
+    environment = role_environment(config) | {"CUDA_VISIBLE_DEVICES": ""}
+    async with Child(command, environment, config.folder / "logs" / "export.log") as child:
+        if await child.wait():
+            raise child.error("The export")
+    return checkpoint.step
+
+
+async def main(config: Config, checkpoint: str, output: str, what: str) -> None:
+    from workers.training import Training
+
+    training = await Training.start(config)
+    if checkpoint:
+        await training.call("load", Path(checkpoint))
+    await training.export(Path(output), merged=what == "model")

@@ -1,0 +1,129 @@
+"""Servers, a sampler and rewards under one controller, with no queue between them."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from msgspec import Struct
+
+from pipeline.log import newest_weights
+from pipeline.registry import Registry
+from rollout.chat import Chat
+from rollout.client import InferenceClient
+from rollout.control import ControlError, ServerControl, control_session
+from rollout.groups import GroupSampler
+from rollout.rewards import RewardPool
+from schemas import stats
+from schemas.errors import TaskError
+from schemas.messages import Label, Row, Server, Task, Trajectory, Weights
+from workers import services
+from workers.process import cancel
+from workers.sampling import allow_many_connections
+from workers.session import Session
+
+INITIAL = Weights(Label(0, 0), trained=0)
+
+
+class Rollout(Struct):
+    """The replies to one row. If its task failed there are none, and `error` says why."""
+
+    row: Row
+    trajectories: list[Trajectory]
+    error: str = ""
+    stats: dict[str, float] = {}
+
+    @property
+    def rewards(self) -> list[float]:
+        return [each.reward for each in self.trajectories]
+
+
+class RolloutControl:
+    def __init__(self, session: Session, sampler: GroupSampler) -> None:
+        self.session = session
+        self.sampler = sampler
+        self.registry = Registry(session.store)
+        self.running: set[asyncio.Task[Rollout]] = set()
+        self._finished: list[asyncio.Task[Rollout]] = []
+        self._numbers = itertools.count()
+        self._slots = asyncio.Semaphore(session.config.rollout.concurrency)
+        self._routing = asyncio.Lock()
+        self._progress = asyncio.Event()
+
+    async def submit(self, rows: list[Row], sampler: GroupSampler) -> None:
+        # So that weights which were published a moment ago are the ones that it samples.
+        await self._update_router()
+        for row in rows:
+            task = asyncio.create_task(self._roll_out(Task(str(next(self._numbers)), row), sampler))
+            task.add_done_callback(self._finish)
+            self.running.add(task)
+
+    async def wait(self, count: int, timeout: float | None, raise_timeout: bool) -> list[Rollout]:
+        with suppress(*[] if raise_timeout else [TimeoutError]):
+            async with asyncio.timeout(timeout):
+                while len(self._finished) < count and self.running:
+                    self._progress.clear()
+                    await self._progress.wait()
+        taken, self._finished = self._finished[:count], self._finished[count:]
+        return [task.result() for task in taken]
+
+    async def _roll_out(self, task: Task, sampler: GroupSampler) -> Rollout:
+        async with self._slots:
+            try:
+                with stats.collecting() as noted:
+                    trajectories = await sampler.sample(task)
+            except TaskError as error:
+                return Rollout(task.row, [], str(error))
+            return Rollout(task.row, trajectories, stats=stats.means([noted]))
+
+    def _finish(self, task: asyncio.Task[Rollout]) -> None:
+        self.running.remove(task)
+        self._finished.append(task)
+        self._progress.set()
+
+    async def _update_router(self) -> None:
+        async with self._routing:
+            self.sampler.client.router.update(await self.registry.servers())
+
+    async def follow_servers(self) -> None:
+        event = b"0"
+        while True:
+            if not await newest_weights(self.session.store):
+                await self._label_new_servers()
+            await self._update_router()
+            event = await self.session.store.next_event(event, 1)
+
+    async def _label_new_servers(self) -> None:
+        """Until a learner publishes, what a server loaded as it started is version 0."""
+        urls = {each.url for each in await self.registry.processes() if each.url}
+        known = {each.url for each in await self.registry.servers() if each.state == "ready"}
+        for url in known - urls:
+            await self.registry.forget_server(url)
+        for url in urls - known:
+            with suppress(ControlError):
+                async with control_session() as http:
+                    label = str(INITIAL.label)
+                    await ServerControl(http, url).post("/update_weight_version", new_version=label)
+                await self.registry.set_server(Server(url, "ready", INITIAL))
+
+
+@asynccontextmanager
+async def control_rollouts(session: Session) -> AsyncIterator[RolloutControl]:
+    config, servers = session.config, services.servers(session.placement, session.store)
+    assert config.model.max_length
+    allow_many_connections()
+    session.supervisor.start(*servers)
+    try:
+        chat = await asyncio.to_thread(Chat, config.model)
+        async with (
+            RewardPool(config) as rewards,
+            InferenceClient(config, chat, config.model.max_length) as client,
+        ):
+            control = RolloutControl(session, GroupSampler(config, client, rewards.score))
+            session.spawn(control.follow_servers())
+            try:
+                yield control
+            finally:
+                await cancel(*control.running)
+    finally:
+        await session.supervisor.stop(*servers)

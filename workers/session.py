@@ -1,0 +1,69 @@
+"""A private, throwaway run, in which controllers start servers and ranks of their own."""
+
+import asyncio
+import shutil
+import tempfile
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace as changed
+from typing import Any, TypeVar, cast
+
+from msgspec.structs import replace
+
+from learner.snapshots import snapshot_folder
+from pipeline.store import Store, connect
+from schemas.config import Config
+from workers.launch import plan
+from workers.local_redis import own_redis
+from workers.placement import Placement
+from workers.process import cancel, race
+from workers.supervisor import Supervisor
+
+T = TypeVar("T")
+
+
+class Session:
+    def __init__(self, placement: Placement, store: Store, supervisor: Supervisor) -> None:
+        self.placement = placement
+        self.config = placement.config
+        self.store = store
+        self.supervisor = supervisor
+        self.loops: list[asyncio.Task[None]] = []
+
+    def spawn(self, loop: Coroutine[Any, Any, None]) -> None:
+        self.loops.append(asyncio.create_task(loop))
+
+    async def guard(self, work: Awaitable[T]) -> T:
+        """`work`, unless a process or a loop of the session fails first."""
+        return cast(T, await race(work, self.supervisor.wait(), *map(asyncio.shield, self.loops)))
+
+
+@asynccontextmanager
+async def open_session(config: Config, *, serves: bool = True) -> AsyncIterator[Session]:
+    """Only its logs are kept. A live run of the same config is left alone."""
+    replicas = config.inference.replicas or None if serves else 0
+    inference = replace(config.inference, urls=[], port=0, replicas=replicas, sleep=False)
+    learner = replace(config.learner, nodes=1, node_rank=0)
+    placement = plan(replace(config, inference=inference, learner=learner))
+    logs = config.folder / "logs"
+    logs.mkdir(parents=True, exist_ok=True)
+    async with AsyncExitStack() as stack:
+        folder = stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="session-", dir=config.folder)
+        )
+        config = replace(
+            placement.config, run=replace(config.run, name=uuid.uuid4().hex, dir=folder)
+        )
+        snapshots = snapshot_folder(config.folder, config.inference.transport)
+        stack.callback(shutil.rmtree, snapshots, ignore_errors=True)
+        supervisor = await stack.enter_async_context(Supervisor(config.run, logs, "-session"))
+        redis = await stack.enter_async_context(own_redis(config, supervisor, shared=False))
+        assert redis
+        config = replace(config, redis=replace(config.redis, url=redis.url))
+        store = await stack.enter_async_context(connect(redis.url, config.run.name, 30))
+        session = Session(changed(placement, config=config), store, supervisor)
+        try:
+            yield session
+        finally:
+            await cancel(*session.loops)
