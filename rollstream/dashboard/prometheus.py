@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from schemas.messages import Role
 
 # The label that takes the keys of each table in a line.
-_LABELS = {"rewards": "name", "stats": "name", "pass_at": "k"}
+_LABELS = {"rewards": "name", "stats": "name", "pass_at": "k", "pass_at_stderr": "k"}
 
 
 def exposition(run: str, status: dict[str, Any], evaluation: dict[str, Any]) -> bytes:
@@ -32,13 +32,13 @@ def exposition(run: str, status: dict[str, Any], evaluation: dict[str, Any]) -> 
                 add(f"{prefix}source_{name}", about, value, source=source)
 
     add("state", "1, with the run's state as a label.", 1, state=status["state"])
-    add("warnings", "Warnings that status shows now.", len(status.get("warnings", ())))
+    add("warnings", "Warnings that status shows now.", len(status["warnings"]))
     for name, count in status["queue"].items():
         add(f"queue_{name}", "The queue, as status shows it.", count)
     roles = Counter(each["role"] for each in status["processes"])
     for role in get_args(Role):
         add("processes", "Live processes.", roles[role], role=role)
-    for service, count in status.get("restarts", {}).items():
+    for service, count in status["restarts"].items():
         add("restarts", "Times that a service was started again.", count, service=service)
     for each in status["servers"]:
         url, weights = each["url"], each["weights"]

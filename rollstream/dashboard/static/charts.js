@@ -69,7 +69,7 @@ class Chart {
       dash: line.file === "eval" ? [5, 5] : [],
       value: (_, value, __, at) => number(at == null ? this.shown[i].last : value),
     }));
-    const edge = { class: "edge", stroke: "transparent", spanGaps: true, points: { show: false } };
+    const edge = { class: "edge", stroke: css("--edge"), spanGaps: true, points: { show: false } };
     const lastStep = () => curves[lines[0].file].series.step?.last ?? 0;
     const step = { label: "step", value: (_, at) => count(at ?? lastStep()) };
     const whole = [1, 10, 100, 1e3, 1e4, 1e5, 1e6, 1e7].flatMap((n) => [n, 2 * n, 5 * n]);
@@ -165,7 +165,7 @@ const plain = (title, names) =>
   small(title, () => Object.entries(names).map(([label, name]) => [label, "train", name]));
 
 const charts = [
-  new Chart(byId("reward"), "Reward", 330, rewardLines),
+  new Chart(byId("reward"), "Reward", 356, rewardLines),
   plain("Reply length", { tokens: "reply_tokens_mean" }),
   plain("Entropy", { nats: "entropy" }),
   plain("Logprob gap", { "learner to sampler": "logprob_gap" }),

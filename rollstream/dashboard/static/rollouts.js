@@ -83,8 +83,10 @@ async function showLatest() {
   const sorted = detail.replies.toSorted((a, b) => b.reward - a.reward);
   const shown = Math.min(LATEST_REPLIES, sorted.length);
   const spread = (_, i) => sorted[Math.round((i * (sorted.length - 1)) / Math.max(1, shown - 1))];
-  const line = (reply) =>
-    el("div", el("b", number(reply.reward)), el("span", reply.completion.slice(0, 300)));
+  // Long replies begin alike, and the answer is at the end.
+  const ends = (text) => (text.length > 100 ? [text.slice(0, 100) + "…", text.slice(-30)] : [text]);
+  const line = ({ reward, completion }) =>
+    el("div", el("b", number(reward)), ends(completion).map((text) => el("span", text)));
   const { answer } = sorted[0];
   const about = `Step ${count(group.step)}${answer == null ? "" : ` · answer ${asText(answer)}`}`;
   fill(

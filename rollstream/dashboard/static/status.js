@@ -33,13 +33,13 @@ export function showStatus(status) {
   fill("step", `Step ${count(step)}${run.steps ? ` of ${count(run.steps)}` : ""}`);
   Object.assign(byId("progress"), { hidden: !run.steps, max: run.steps ?? 1, value: step });
   showState(status.state);
-  fill("warnings", (status.warnings ?? []).map((text) => el("li", text)));
-  fill("bottleneck", status.bottleneck);
+  fill("warnings", status.warnings.map((text) => el("li", text)));
+  fill("bottleneck", status.bottleneck && [el("span.muted", "Latest steps: "), status.bottleneck]);
   fill("waiting", status.waiting_on && `Now waiting on ${status.waiting_on}`);
   showPipeline(status);
 }
 
-function showPipeline({ queue, processes, servers, restarts = {}, step, state }) {
+function showPipeline({ queue, processes, servers, restarts, step, state }) {
   const stage = (value, label) => el("div", el("b", count(value)), el("span.muted", label));
   const stages = Object.entries(QUEUE).map(([key, label]) => stage(queue[key], label));
   const totals = [stage(queue.enqueued, "enqueued in all"), stage(queue.failed, "failed")];
@@ -105,7 +105,7 @@ export function showFigures({ train, eval: heldOut }) {
       having("step_seconds", (seconds) => `${number(seconds)} s a step`),
     ),
   );
-  showTime(train.series);
+  showTime(train);
 }
 
 function change({ steps, series: { reward_mean: reward } }) {
@@ -116,7 +116,7 @@ function change({ steps, series: { reward_mean: reward } }) {
   return [arrow, `from ${number(reward.mean[first])} at step ${count(steps[first])}`];
 }
 
-function showTime(series) {
+function showTime({ series, steps: [first] }) {
   const total = series.step_seconds?.sum;
   if (!total) return fill("time", el("p.muted", "No step has been trained yet."));
   const parts = Object.entries(TIME)
@@ -128,6 +128,6 @@ function showTime(series) {
   fill(
     "time",
     el("div.split", parts.map(({ i, share }) => tinted(width(share), i))),
-    el("div.keys", "Learner’s time:", parts.map(key)),
+    el("div.keys", `Steps ${count(first)}–${count(series.step.last)}:`, parts.map(key)),
   );
 }

@@ -1,0 +1,97 @@
+"""Times the dashboard's routes on a generated run: python benchmarks/dashboard.py"""
+
+import argparse
+import asyncio
+import random
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import orjson
+import psutil
+
+from rollstream.dashboard import serving
+from schemas.config import Config, ModelConfig, RunConfig
+from workers.records import METRICS_FILE, rollouts_file
+
+FIELDS = """reward_mean reply_tokens_mean truncated_share trained_groups filtered_groups
+requeued_groups failed_groups trained_tokens stale_tokens stale_share staleness_mean staleness_max
+processed_tokens loss grad_norm logprob_gap clipped_share entropy lr peak_memory_gib
+tokens_per_second step_seconds wait_seconds train_seconds publish_seconds checkpoint_seconds
+eval_seconds"""
+
+
+def write_step(folder: Path, step: int, replies: int) -> None:
+    means = {name: random.random() for name in FIELDS.split()[:3]}
+    line = {"step": step, "time": time.time(), **{name: random.random() for name in FIELDS.split()}}
+    line |= {"rewards": {"math": 0.5}, "sources": {"train": means | {"replies": replies}}}
+    with (folder / METRICS_FILE).open("ab") as file:
+        file.write(orjson.dumps(line | {"staleness_counts": [10, 40, 30, 15, 5]}) + b"\n")
+    group = {"task_id": f"task-{step}", "step": step, "outcome": "trained", "source": "train"}
+    group |= {"prompt": "question " * 20, "answer": "42", "completion": "reasoning " * 65}
+    lines = (group | {"reward": random.random(), "tokens": 150} for _ in range(replies))
+    (folder / rollouts_file(step)).write_bytes(b"".join(orjson.dumps(x) + b"\n" for x in lines))
+
+
+@contextmanager
+def timed(what: str) -> Iterator[None]:
+    cpu, wall = time.process_time(), time.perf_counter()
+    yield
+    cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
+    print(f"{what:<50} {cpu * 1000:7.0f} ms CPU {wall * 1000:7.0f} ms wall")
+
+
+async def measure(folder: Path, steps: int, replies: int) -> None:
+    config = Config(run=RunConfig(dir=str(folder)), model=ModelConfig("none"))
+    async with serving(config) as url, aiohttp.ClientSession(url, raise_for_status=True) as session:
+
+        async def get(name: str, **query: Any) -> Any:
+            return orjson.loads(await (await session.get(f"/api/{name}", params=query)).read())
+
+        before = psutil.Process().memory_info().rss
+        with timed("Curves, first request"):
+            await get("series")
+        write_step(folder, steps + 1, replies)
+        with timed("Curves, after a new step"):
+            await get("series")
+        with timed("Curves, zoomed to 300 steps"):
+            await get("series", first=steps // 2, last=steps // 2 + 299)
+        with timed("Newest 30 groups"):
+            await get("groups")
+        with timed("Groups of one step in the middle"):
+            (group,) = (await get("groups", first=steps // 2, last=steps // 2))["groups"]
+        with timed("One group"):
+            await get("group", step=group["step"], offset=0, task_id=group["task_id"])
+        with timed("A filter that 1 reply in 1,000 matches, a page"):
+            await get("groups", min_reward=0.999)
+        with timed("A filter that nothing matches, one request"):
+            await get("groups", outcome="failed")
+        with timed("A filter that nothing matches, the whole run"):
+            cursor = {}
+            while cursor is not None:
+                cursor = (await get("groups", outcome="failed", **cursor))["next"]
+        print(f"Memory grew by {(psutil.Process().memory_info().rss - before) / 2**20:.0f} MiB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--replies", type=int, default=10, help="for each step")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "rollouts").mkdir()
+        for step in range(1, options.steps + 1):
+            write_step(folder, step, options.replies)
+        for pattern in (METRICS_FILE, "rollouts/*"):
+            size = sum(file.stat().st_size for file in folder.glob(pattern))
+            print(f"{pattern}: {size / 2**20:.0f} MiB")
+        asyncio.run(measure(folder, options.steps, options.replies))
+
+
+if __name__ == "__main__":
+    main()
