@@ -19,7 +19,6 @@ class Command(Struct, tag="command"):
     name: Literal["forward_backward", "optim_step", "publish", "save", "save_state", "load_state"]
     folder: str = ""
     lr: float | None = None
-    step: int = 0
 
 
 Item = Group | Example

@@ -142,7 +142,7 @@ class Config(Section, frozen=True):
 
     @property
     def adapter_name(self) -> str:
-        return f"{self.model.name}-adapter" if getattr(self.learner, "lora_rank", 0) else ""
+        return f"{self.model.name}-adapter" if self.learner.lora_rank else ""
 
     @property
     def folder(self) -> Path:

@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 import tomli_w
@@ -19,6 +19,11 @@ from schemas.imports import allow_imports_from
 REDIS_URL_VARIABLE = "ROLLSTREAM_REDIS_URL"
 _SECRET = re.compile(r"(^|_)(token|(api|access)_?key|secret(_key)?|password)$", re.IGNORECASE)
 _KEYS = {section.name: section.type.__struct_fields__ for section in msgspec.structs.fields(Config)}
+_TYPES = {
+    f"{section.name}.{field.name}": field.type
+    for section in msgspec.structs.fields(Config)
+    for field in msgspec.structs.fields(section.type)
+}
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -40,7 +45,10 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         config = _resolve(msgspec.convert(tables, Config), path.parent)
     except msgspec.ValidationError as error:
         problem, _, key = str(error).partition(" - at `$.")
-        raise InputError(f"{path}: {key.rstrip('`')}: {problem}.") from None
+        key = key.rstrip("`")
+        if choices := _choices(key):
+            problem += f". Choose from {', '.join(choices)}"
+        raise InputError(f"{path}: {key}: {problem}.") from None
     _check_values(config, path)
     for folder in config.run.import_path:
         allow_imports_from(folder)
@@ -66,19 +74,31 @@ def concerns(config: Config) -> Iterable[str]:
 
 def to_toml(config: Config) -> str:
     """The config as a file that `load_config` reads, with passwords and keys left out."""
-    tables = _public(msgspec.to_builtins(config))
-    tables["redis"]["url"] = without_password(config.redis.url)
-    return tomli_w.dumps(tables)
+    return tomli_w.dumps(_public(msgspec.to_builtins(config)))
 
 
 def without_password(url: str) -> str:
-    return re.sub(r"(?<=://).*@|password=[^&]*", "", url)
+    return re.sub(r"(?<=://)\S*@|(?<=[?&])password=[^&]*", "", url)
 
 
 def _public(value: Any) -> Any:
     if isinstance(value, dict):
-        return {k: _public(v) for k, v in value.items() if v is not None and not _SECRET.search(k)}
-    return [_public(item) for item in value] if isinstance(value, list | tuple) else value
+        return {k: _public(v) for k, v in value.items() if v is not None and not _is_secret(k)}
+    if isinstance(value, list | tuple):
+        # On a command line, a secret follows its flag, after a space or a "=".
+        flags = [str(item).partition("=")[0] for item in value]
+        secret = [flag.startswith("--") and _is_secret(flag) for flag in flags]
+        return [
+            _public(item)
+            for index, item in enumerate(value)
+            if not secret[index]
+            and not (index and secret[index - 1] and "=" not in value[index - 1])
+        ]
+    return without_password(value) if isinstance(value, str) and "\n" not in value else value
+
+
+def _is_secret(name: str) -> bool:
+    return bool(_SECRET.search(name.replace("-", "_")))
 
 
 def _apply(override: str, tables: dict[str, Any]) -> None:
@@ -92,14 +112,19 @@ def _apply(override: str, tables: dict[str, Any]) -> None:
         if not isinstance(tables, dict):
             raise InputError(f"--set {key}: {name} is not a table.")
     try:
-        tables[last] = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        tables[last] = text
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        value = text
+    # A name or a commit may well look like a number or a date.
+    takes_text = _TYPES.get(key.strip()) in (str, str | None) or key.strip() == "run.name"
+    tables[last] = text if takes_text and not isinstance(value, str) else value
+
+
+def _choices(key: str) -> tuple[str, ...]:
+    return get_args(_TYPES[key]) if get_origin(_TYPES.get(key)) is Literal else ()
 
 
 def _check_keys(tables: dict[str, Any], where: object) -> None:
-    known = [f"{section}.{key}" for section, keys in _KEYS.items() for key in keys]
-
     def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
         moved = [choice for choice in choices if choice.endswith("." + name.split(".")[-1])]
         nearest = moved or difflib.get_close_matches(name, list(choices), n=1, cutoff=0)
@@ -107,12 +132,12 @@ def _check_keys(tables: dict[str, Any], where: object) -> None:
 
     for section, table in tables.items():
         if not isinstance(table, dict):
-            raise unknown("key", section, known)
+            raise unknown("key", section, _TYPES)
         if section not in _KEYS:
             raise unknown("section", section, _KEYS)
         for key in table:
             if key not in _KEYS[section]:
-                raise unknown("key", f"{section}.{key}", known)
+                raise unknown("key", f"{section}.{key}", _TYPES)
 
 
 def _resolve(config: Config, folder: Path) -> Config:
@@ -160,6 +185,7 @@ def _check_values(config: Config, path: Path) -> None:
         ),
         "learner.nodes above 1 needs learner.rendezvous, as host:port": learner.nodes == 1
         or bool(re.fullmatch(r".+:\d+", learner.rendezvous)),
+        "learner.lora_rank must be at most 512, which is vLLM's limit": learner.lora_rank <= 512,
         "learner.node_rank must be below learner.nodes": learner.node_rank < learner.nodes,
         "redis.url must start with redis://, rediss:// or unix://": not config.redis.url
         or config.redis.url.startswith(("redis://", "rediss://", "unix://")),

@@ -61,10 +61,10 @@ class Controlled:
         layout = settings, ranks.size, ranks.trainer.packs
         if isinstance(items[0], Example):
             examples = [(each.token_ids, each.loss_mask) for each in items]
-            batch, loss = prepare_supervised(examples, *layout), "sft"
+            batch = prepare_supervised(examples, *layout)
         else:
-            batch, loss = prepare(items, self.version, *layout), None
-        result = await self.training.call("forward_backward", loss, shares=batch.shares)
+            batch = prepare(items, self.version, *layout)
+        result = await self.training.call("forward_backward", shares=batch.shares)
         return dict(batch.metrics | result | {"stats": stats.means([result.get("stats", {})])})
 
 

@@ -34,7 +34,9 @@ async def export(config: Config, wanted: str | None, output: Path, *, adapter: b
         raise InputError(f"{folder} was trained without LoRA, so it has no adapter.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} exists already. Name a new or an empty folder.")
-    config = replace(config, model=replace(config.model, dtype="float32"))
+    # Nothing is trained, so neither the user's loss nor a reference model need be at hand.
+    learner = replace(config.learner, loss="dppo", kl_coef=0)
+    config = replace(config, learner=learner, model=replace(config.model, dtype="float32"))
     source = str(folder) if checkpoint.step else ""
     command = role_command("exporting", source, str(output), "adapter" if adapter else "model")
     environment = role_environment(config) | {"CUDA_VISIBLE_DEVICES": ""}

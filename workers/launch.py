@@ -99,7 +99,7 @@ async def train(
         rest = [services.syncer(placement), *services.servers(placement, store)]
         logs = [supervisor.log_file(each) for each in (learner, *pool, *rest)]
         loops = [
-            console.show_progress(config, store),
+            race(console.show_progress(config, store), stop.wait()),
             *([_beat_for(redis, config, store)] if redis else []),
         ]
         async with background(*loops, console.relay_logs(logs, everything=False)):

@@ -145,7 +145,7 @@ class Learner:
         await self._have_gpus()
         with self._doing(f"{'training' if publish else 'replaying'} step {step}", "train"):
             trained, _ = await asyncio.gather(
-                self.training.call("step", shares=batch.shares), recording
+                self.training.call("step", step, shares=batch.shares), recording
             )
         progress.advance(cut)
         if publish:

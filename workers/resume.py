@@ -17,6 +17,7 @@ FIXED = {
     "run": ("seed",),
     "model": ("path", "revision", "chat_template", "chat_template_kwargs"),
     "rollout": ("group_size", "temperature", "top_p", "top_k"),
+    "learner": ("lora_rank", "lora_alpha", "lora_targets"),
 }
 
 # These say how the learner uses its machines. The others decide what a step computes.
@@ -33,6 +34,8 @@ def settings_of(config: Config) -> dict[str, Any]:
     settings = {name: {key: tables[name][key] for key in keys} for name, keys in FIXED.items()}
     settings["run"]["dir"] = config.run.dir
     settings["learner"] = {k: v for k, v in tables["learner"].items() if k not in _MECHANICS}
+    if config.learner.lr_schedule != "constant":
+        settings["learner"]["schedule_steps"] = config.learner.schedule_steps or config.run.steps
     return settings
 
 

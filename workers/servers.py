@@ -149,11 +149,14 @@ class InferenceServer(Service):
     async def stop(self, child: Child) -> None:
         if not (self.drains and self._was_ever_healthy):
             return
-        self.heartbeat.process.draining = True
+        self.heartbeat.process.draining, registry = True, Registry(self.store)
         with suppress(TimeoutError, ControlError):
             async with asyncio.timeout(self.config.run.drain_timeout), control_session() as http:
                 await self.heartbeat.beat()
-                while (await Registry(self.store).server(self.url)).state in ("ready", "updating"):
+                # Until the syncer has let go of it, or its next /resume would end the drain.
+                while (await registry.server(self.url)).state in ("ready", "updating") and any(
+                    each.role == "syncer" for each in await registry.processes()
+                ):
                     await asyncio.sleep(0.05)
                 await ServerControl(http, self.url).drain()
         await child.end(signal.SIGTERM, 5)

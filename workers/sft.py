@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from tqdm import tqdm
 
 from learner.checkpoints import Checkpoint, Checkpoints
+from learner.schedule import learning_rate
 from pipeline.commands import Command, Example
 from pipeline.sources import read_rows
 from rollout.chat import Chat
@@ -51,8 +52,10 @@ async def sft(config: Config) -> bool:
             records.history.touch()
             checkpoints.commit(saved, records.history, keep=1)
         (config.folder / FINISHED_FILE).unlink(missing_ok=True)
+        # The schedule's length depends on the data, so each step is told its rate from here.
+        unscheduled = replace(config, learner=replace(config.learner, lr_schedule="constant"))
         async with (
-            open_session(config, serves=False) as session,
+            open_session(unscheduled, serves=False) as session,
             control_training(session, serves=False) as trainer,
             background(forward_metrics(config)),
         ):
@@ -86,6 +89,7 @@ async def _train(
     settings, stop = config.learner, on_signal(signal.SIGINT, signal.SIGTERM)
     starts = range(saved.trained, len(conversations), settings.groups_per_step)
     last = min(saved.step + len(starts), config.run.steps or 2**62)
+    scheduled = replace(config, run=replace(config.run, steps=last))
     if saved.step:
         log.info("Resuming %s from step %d.", config.folder, saved.step)
         await trainer.call(Command("load_state", str(checkpoints.path(saved.step))))
@@ -97,7 +101,7 @@ async def _train(
             Example(list(ids), list(map(bool, mask))) for each in batch for ids, mask in each
         ]
         line = await trainer.call(Command("forward_backward"), examples)
-        line |= await trainer.call(Command("optim_step", lr=learning_rate(settings, step, last)))
+        line |= await trainer.call(Command("optim_step", lr=learning_rate(scheduled, step)))
         speed = line["trained_tokens"] / (time.monotonic() - began)
         kept = {key: line[key] for key in ("loss", "grad_norm", "lr", "trained_tokens", "skipped")}
         records.write_metrics(

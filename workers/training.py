@@ -28,8 +28,8 @@ class Training:
         self._snapshots = SnapshotWriter(
             folder,
             trainer.manifest,
-            "model.safetensors",
-            {"config.json": trainer.model_config_json},
+            trainer.snapshot_name,
+            trainer.snapshot_files,
         )
 
     @classmethod
@@ -61,6 +61,6 @@ class Training:
     async def export(self, folder: Path, *, merged: bool = True) -> None:
         partial_folder = folder.with_name(folder.name + ".partial")
         shutil.rmtree(partial_folder, ignore_errors=True)
-        await self.call("export", partial_folder, *[] if merged else [False])
+        await self.call("export", partial_folder, merged)
         shutil.rmtree(folder, ignore_errors=True)
         partial_folder.rename(folder)

@@ -98,11 +98,17 @@ async def serving(config: Config, host: str = "127.0.0.1", port: int = 0) -> Asy
 
     @web.middleware
     async def only_local_names(request: web.Request, handler: Handler) -> web.StreamResponse:
-        # Another site could point its own name at 127.0.0.1, and have the browser read the run.
-        if _is_loopback(runner.addresses[0][0]):
-            name = _host_name(request)
-            if name not in ("localhost", host.lower()) and not _is_loopback(name):
-                raise web.HTTPForbidden(text="Open the dashboard as localhost or 127.0.0.1.")
+        # Another site could point its own name at this address, and have the browser read the run.
+        name, ours = _host_name(request), ("localhost", host.lower(), socket.gethostname().lower())
+        is_scrape = (
+            request.path == "/metrics"
+            and not ipaddress.ip_address(runner.addresses[0][0]).is_loopback
+        )
+        try:
+            if name not in ours and not is_scrape:
+                ipaddress.ip_address(name)
+        except ValueError:
+            raise web.HTTPForbidden(text="Open the dashboard as localhost or by address.") from None
         return await handler(request)
 
     async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
@@ -149,13 +155,6 @@ def _host_name(request: web.Request) -> str:
         return request.url.host or ""
     except ValueError:
         return ""
-
-
-def _is_loopback(name: str) -> bool:
-    try:
-        return ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return False
 
 
 def _query(request: web.Request, kind: type[T]) -> T:

@@ -43,7 +43,7 @@ class Proxy:
         self.hooks = {}
         self.paths = []
 
-    async def __call__(self, request):
+    async def handle(self, request):
         self.paths.append(request.path)
         if (
             request.path in self.hooks

@@ -28,8 +28,8 @@ async def tricky(episode, row):
 """
 
 BROKEN_LOSS = """
-def not_finite(tokens):
-    return tokens.logp * float("nan")
+def not_finite(logp):
+    return logp * float("nan")
 """
 
 
@@ -136,7 +136,7 @@ def test_memory_levels_off_over_500_steps_and_a_full_disk_spares_the_checkpoint(
         return {
             "resident": [each.memory_info().rss for each in processes],
             "descriptors": sum(each.num_fds() for each in processes),
-            "redis": sum(client.memory_usage(key, samples=0) or 0 for key in client.keys()),
+            "redis": sum(client.memory_usage(key, samples=0) or 0 for key in client.scan_iter()),
         }
 
     train = run.start()

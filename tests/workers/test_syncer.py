@@ -42,7 +42,7 @@ class Bench:
 
     async def open(self, stack, redis_url, folder, model, url, transport):
         self.proxy, self.model = Proxy(url), model
-        self.url = await stack.enter_async_context(serving(self.proxy))
+        self.url = await stack.enter_async_context(serving(self.proxy.handle))
         self.config = Config(
             run=RunConfig(name=uuid.uuid4().hex, dir=str(folder)),
             model=ModelConfig(path=str(model), served_name="tiny", max_length=1024),

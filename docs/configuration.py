@@ -1,0 +1,69 @@
+"""Prints docs/configuration.md from the config's schema. Run it with `make docs`."""
+
+import ast
+import inspect
+import itertools
+import json
+from typing import Annotated, Literal, get_args, get_origin
+
+import msgspec
+
+from schemas.config import Config
+from schemas.reward import RewardPart
+from workers.resume import FIXED
+
+INTRODUCTION = """\
+# Configuration
+
+<!-- Generated from schemas/ by `make docs`. -->
+
+A run is one TOML file, and `rollstream init` writes a starter. Only `model.path` is required.
+Relative paths are relative to the file. An unknown key is an error that suggests the nearest.
+
+Every command takes `--set section.key=value`, where the value is TOML or a bare string:
+
+```sh
+rollstream check config.toml --set learner.lr=1e-5 --set 'data.train=["train.jsonl"]'
+```
+
+Keys marked † cannot change when a run resumes; all others can.
+"""
+
+
+def descriptions(section: type) -> dict[str, str]:
+    [body] = [node.body for node in ast.parse(inspect.getsource(section)).body]
+    return {
+        field.target.id: " ".join(text.value.value.split())
+        for field, text in itertools.pairwise(body)
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }
+
+
+def choices(kind: object) -> list[str]:
+    if get_origin(kind) is Literal:
+        return [json.dumps(each) for each in get_args(kind)]
+    return choices(get_args(kind)[0]) if get_origin(kind) is Annotated else []
+
+
+def table(name: str, section: type) -> str:
+    described = descriptions(section)
+    lines = [f"## [{name}]", "", inspect.getdoc(section), ""]
+    lines += ["| Key | Default | Meaning |", "|---|---|---|"]
+    for field in msgspec.structs.fields(section):
+        default, text = getattr(section(), field.name), described[field.name]
+        is_told = default is None or "Default:" in text or "Required" in text
+        shown = "" if is_told else f"`{json.dumps(default)}`"
+        if options := choices(field.type):
+            text += " One of " + ", ".join(f"`{each}`" for each in options) + "."
+        mark = " †" if field.name in FIXED.get(name, ()) else ""
+        lines.append(f"| `{field.name}`{mark} | {shown} | {text} |")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    tables = []
+    for section in msgspec.structs.fields(Config):
+        tables.append(table(section.name, section.type))
+        if section.name == "reward":
+            tables.append(table("reward.fn.NAME", RewardPart))
+    print(INTRODUCTION, *tables, sep="\n", end="")

@@ -1,0 +1,142 @@
+"""Commands that answer without training, and what they say about bad input."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+from rollstream.cli import parser
+from schemas.loading import load_config
+from tests.support.faults import serving
+from tests.support.runs import ROLLSTREAM
+from tests.support.servers import free_port
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("learner.lrr=1", "Did you mean learner.lr?"),
+        ('data.train=["missing.jsonl"]', "missing.jsonl"),
+        ("model.path=./nowhere", "nowhere is not a folder"),
+        (f"redis.url=redis://:hunter2@127.0.0.1:{free_port()}", "Cannot reach Redis"),
+        ("learner.gpus=[3]", "names GPU 3"),
+        ("inference.command=/no/vllm --set inference.engine=vllm", "cannot find /no/vllm"),
+        ("reward.fn=nowhere.py:score", "nowhere.py does not exist"),
+        ("rollout.workflow=tool", 'Did you mean "tools"'),
+    ],
+)
+def test_train_gives_one_message_for_bad_input_and_leaves_nothing_running(
+    tiny_run, setting, message
+):
+    run = tiny_run(env={"CUDA_VISIBLE_DEVICES": ""})
+    errors = run.call("train", set=setting.split(" --set "), code=2).stderr
+    assert message in errors.splitlines()[-1] and "hunter2" not in errors
+    assert run.processes() == []
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"),
+    [("GatedRepo", "is gated"), ("RepoNotFound", "neither a folder nor a model")],
+)
+async def test_a_gated_or_unknown_model_is_told_apart(tiny_run, code, advice):
+    async def hub(_):
+        return web.Response(
+            status=401 if code == "GatedRepo" else 404, headers={"X-Error-Code": code}
+        )
+
+    async with serving(hub) as url:
+        run = tiny_run(env={"HF_ENDPOINT": url}, model={"path": "someone/something"})
+        done = await asyncio.to_thread(run.call, "train", code=2)
+    assert advice in done.stderr and "HF_TOKEN" in done.stderr
+
+
+def test_a_dry_run_prints_tasks_and_a_bad_row_adds_nothing(tiny_run, redis_server, tmp_path):
+    file = tmp_path / "rows.jsonl"
+    file.write_text(
+        '{"question": "2+2?\\u001b[2J", "answer": "007", "level": 3}\n{"answer": "4"}\n'
+    )
+    run = tiny_run(redis={"url": redis_server.url})
+    assert "rows.jsonl, row 2" in run.call("enqueue", file, code=2).stderr
+    dry = run.call("enqueue", "--dry-run", "--skip-invalid", file)
+    task = {"prompt": "2+2?\x1b[2J", "answer": "007", "extra": {"level": 3}, "source": "rows"}
+    assert [json.loads(line) for line in dry.stdout.splitlines()] == [task]
+    assert "Skipped 1" in dry.stderr and "\x1b" not in dry.stdout
+    assert redis_server.client.dbsize() == 0
+    assert "Enqueued 2 tasks" in run.call("enqueue", file, "--skip-invalid", "--epochs", 2).stdout
+    assert run.status()["queue"]["waiting"] == 2
+
+
+def test_fresh_archives_the_folder_and_the_queue(tiny_run, redis_server, tmp_path):
+    run = tiny_run(redis={"url": redis_server.url.replace("//", "//default:hunter2@")})
+    run.call("enqueue", run.config.with_name("train.jsonl"), "--close")
+    # A reward that cannot load ends each run as soon as its folder is set up.
+    for _ in range(2):
+        run.call("train", "--fresh", set=["reward.fn=nowhere.py:score"], code=2)
+    [archive] = [path for path in tmp_path.glob(f"{run.folder.name}-2*")]
+    assert (archive / "config.toml").exists()
+    assert not run.status()["queue"]["closed"]
+    assert len(redis_server.client.keys("*:rows")) >= 2
+    assert not any(
+        b"hunter2" in path.read_bytes() for path in run.folder.rglob("*") if path.is_file()
+    )
+
+
+def test_score_prints_a_reward_for_each_row_with_no_model_or_redis(run_of, tmp_path):
+    (tmp_path / "c.toml").write_text(
+        '[model]\npath = "never/loaded"\n[redis]\nurl = "redis://127.0.0.1:1"'
+    )
+    rows = [
+        {"completion": r"so \boxed{\frac12}", "answer": "0.5"},
+        {"prompt": "?", "completion": "3", "answer": 4},
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    lines = run_of(tmp_path / "c.toml").call("score", tmp_path / "rows.jsonl").stdout.splitlines()
+    assert [json.loads(line)["reward"] for line in lines] == [1, 0]
+
+
+def test_check_tries_every_part_and_names_all_that_fail(tiny_run):
+    run = tiny_run()
+    assert 'scores 1, and "No idea." 0' in run.call("check").stdout
+    broken = [
+        "model.max_length=3",
+        "reward.fn=exakt",
+        f"inference.urls=['http://127.0.0.1:{free_port()}']",
+    ]
+    lines = [line.split() for line in run.call("check", set=broken, code=2).stdout.splitlines()]
+    assert [line[0] for line in lines if line[1] == "failed"] == ["template", "reward", "servers"]
+
+
+def test_init_writes_a_valid_config_and_overwrites_nothing(tmp_path):
+    codes = [
+        subprocess.run([*ROLLSTREAM, "init"], cwd=tmp_path, capture_output=True).returncode
+        for _ in range(2)
+    ]
+    assert codes == [0, 2]
+    assert load_config(tmp_path / "rollstream.toml").run.name == "rollstream"
+
+
+def test_help_loads_nothing_heavy():
+    script = (
+        "import sys, rollstream.cli; rollstream.cli.parser().format_help(); print(*sys.modules)"
+    )
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert not loaded & {"torch", "transformers", "redis", "aiohttp", "numpy", "msgspec"}
+    assert "enqueue" in parser().format_help()
+
+
+def test_a_users_own_pipeline_module_is_harmless_to_commands_and_named_in_scripts(tiny_run):
+    run = tiny_run(reward={"fn": "mine:score"})
+    folder = run.config.parent
+    (folder / "pipeline.py").write_text("raise SystemExit('the wrong pipeline')")
+    (folder / "mine.py").write_text("def score(completion, answer): return 0.25")
+    (folder / "rows.jsonl").write_text('{"completion": "x"}')
+    command = [Path(sys.executable).with_name("rollstream"), "score", "tiny.toml", "rows.jsonl"]
+    assert json.loads(subprocess.check_output(command, cwd=folder))["reward"] == 0.25
+    script = subprocess.run(
+        [sys.executable, "-c", "import rollstream"], cwd=folder, capture_output=True, text=True
+    )
+    assert f"{folder / 'pipeline.py'} hides" in script.stderr
