@@ -37,7 +37,7 @@ def trained(path, **options):
     ("options", "tolerance"),
     [
         ({}, 1e-4),
-        (dict(compile=True, activation_checkpointing=True), 1e-4),
+        (dict(compile=True, activation_checkpointing=True, lora_targets=["down_proj"]), 1e-4),
         (dict(dtype="bfloat16", activation_checkpointing=True), 0.1),
     ],
     ids=["plain", "compiled", "sharded"],
