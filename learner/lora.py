@@ -22,7 +22,7 @@ class Adapter:
             import peft
         except ImportError as error:
             raise InputError(
-                f'learner.lora_rank needs peft: pip install "rollstream[lora]". ({error})'
+                f"learner.lora_rank needs the `lora` extra: pip install peft. ({error})"
             ) from error
         settings = config.learner
         names = _targets(model, layers, settings.lora_targets)

@@ -74,7 +74,9 @@ def _locked(snapshot: Path, mode: int) -> Iterator[bool]:
 
 
 class SnapshotWriter:
-    def __init__(self, folder: Path, manifest: Manifest, name: str, files: Mapping[str, str]) -> None:
+    def __init__(
+        self, folder: Path, manifest: Manifest, name: str, files: Mapping[str, str]
+    ) -> None:
         """`name` is the tensors' file, and `files` are the texts that stand beside it."""
         self.folder = folder
         self.manifest = manifest

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from schemas.learner import STORE_VARIABLE
+
 
 class World:
     """Joins the group that torchrun describes in the environment, or else a group of one."""
@@ -21,11 +23,18 @@ class World:
         # Far longer deadlines overflow the backends' clocks.
         deadline = timedelta(seconds=min(timeout, 1e6))
         if not dist.is_initialized():
-            alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+            rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+            store: dist.Store | None = None
+            if size == 1:
+                store = dist.HashStore()
+            elif STORE_VARIABLE in os.environ:
+                store = dist.FileStore(os.environ[STORE_VARIABLE], size)
             dist.init_process_group(
                 "nccl" if self.device.type == "cuda" else "gloo",
                 timeout=deadline,
-                **({} if "RANK" in os.environ else alone),
+                store=store,
+                rank=rank,
+                world_size=size,
             )
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         assert dist.group.WORLD

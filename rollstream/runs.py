@@ -103,7 +103,7 @@ class Run:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._training and not self._training.done():
+        if self._training:
             self.stop()
 
     def _is_live(self) -> bool:

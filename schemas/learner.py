@@ -14,6 +14,9 @@ Beta = Annotated[float, Meta(ge=0, lt=1)]
 UpToOne = Annotated[float, Meta(ge=0, le=1)]
 FromOne = Annotated[float, Meta(ge=1, le=1e12)]
 
+# Names the file through which one machine's ranks meet, in place of a TCP port.
+STORE_VARIABLE = "ROLLSTREAM_RANK_STORE"
+
 LOSS_NAMES = ("dppo", "ppo", "cispo", "gspo", "decoupled_ppo", "sft")
 
 

@@ -35,7 +35,7 @@ async def export(config: Config, wanted: str | None, output: Path, *, adapter: b
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} exists already. Name a new or an empty folder.")
     # Nothing is trained, so neither the user's loss nor a reference model need be at hand.
-    learner = replace(config.learner, loss="dppo", kl_coef=0)
+    learner = replace(config.learner, loss="dppo", kl_coef=0, dual_clip=None)
     config = replace(config, learner=learner, model=replace(config.model, dtype="float32"))
     source = str(folder) if checkpoint.step else ""
     command = role_command("exporting", source, str(output), "adapter" if adapter else "model")

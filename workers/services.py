@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import sys
+import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -14,8 +16,9 @@ from pipeline.spool import Spool
 from pipeline.store import Store
 from schemas.config import Config
 from schemas.errors import RollstreamError
+from schemas.learner import STORE_VARIABLE
 from workers import intake
-from workers.children import PYTHON, TETHER, Child, free_port, role_command, role_environment
+from workers.children import PYTHON, TETHER, Child, role_command, role_environment
 from workers.locks import holder, lock_path
 from workers.placement import Gpu, Placement
 from workers.servers import InferenceServer
@@ -36,12 +39,22 @@ class RanksService(Service):
 
     async def prepare(self) -> Sequence[str]:
         learner = self.config.learner
-        meeting = learner.rendezvous if learner.nodes > 1 else f"127.0.0.1:{free_port()}"
+        meeting = [f"--node-rank={learner.node_rank}", f"--rdzv-endpoint={learner.rendezvous}"]
+        settings = f"timeout={learner.timeout:.0f}"
+        if learner.nodes == 1:
+            # Through files, since torch's TCP store always listens on every interface.
+            folder = self.config.folder / "locks" / "rendezvous"
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={folder / 'torchrun'}"]
+            meeting, settings = [*meeting, "--local-addr=127.0.0.1"], "store_type=file"
+            self.environment = dict(self.environment) | {
+                "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+                STORE_VARIABLE: str(folder / uuid.uuid4().hex),
+            }
         return [
-            *(*PYTHON, "-m", "torch.distributed.run", "--max-restarts=0"),
-            *(f"--nnodes={learner.nodes}", f"--node-rank={learner.node_rank}"),
-            *(f"--nproc-per-node={learner.ranks}", f"--rdzv-endpoint={meeting}"),
-            f"--rdzv-conf=timeout={learner.timeout:.0f}",
+            *(*PYTHON, "-m", "torch.distributed.run", *meeting, f"--rdzv-conf={settings}"),
+            *(f"--nnodes={learner.nodes}", f"--nproc-per-node={learner.ranks}"),
             # torchrun puts each rank in a session of its own, out of the outer tether's reach.
             *("--no-python", *TETHER, *self.command),
         ]

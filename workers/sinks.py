@@ -96,7 +96,7 @@ async def _keep(name: str, config: Config) -> None:
         if importlib.util.find_spec(package):
             problem = await _run_process(name, config)
         else:
-            problem = f"{package} is not installed. Install rollstream[{name}]."
+            problem = f"{package} is not installed. It comes with the `{name}` extra."
     except OSError as error:
         problem = str(error)
     log.warning("monitor.%s is off, and training goes on: %s", name, problem)

@@ -41,7 +41,7 @@ def check_sources(sources: Sequence[str]) -> None:
         if place.startswith(HUB):
             hub_parts(place)
             if not find_spec("datasets"):
-                raise InputError(f"{printable(place)} needs: pip install 'rollstream[hub]'")
+                raise InputError(f"{printable(place)} needs the `hub` extra: pip install datasets")
         elif place != STDIN:
             files_of(source)
 

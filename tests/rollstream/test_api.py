@@ -27,7 +27,7 @@ import rollstream
 
 async def workflow(episode, row):
     with rollstream.stats.scope("flow"), rollstream.stats.timer("seconds"):
-        await episode.chat(row["prompt"])
+        await episode.chat(episode.prompt)
 
 def reward(completion, answer):
     rollstream.stats.scalar("right", completion == answer)
@@ -66,15 +66,12 @@ def test_the_custom_loop_learns(tmp_path, tiny_model):
 
 
 def test_controllers_keep_finished_work_and_make_two_ranks_one_object(tmp_path, tiny_model):
-    template = "{% for m in messages %}{{ m.content }} {% endfor %}"
-    config = tiny_config(
-        tmp_path, tiny_model, model={"chat_template": template}, learner={"ranks": 2}
-    )
+    config = tiny_config(tmp_path, tiny_model, learner={"ranks": 2})
     rows = [{"prompt": "1 2 3", "answer": "1"}, {"prompt": "4 5", "answer": "4"}]
     before = set(psutil.Process().children(recursive=True))
 
     async def stuck(episode, row, reward):
-        await episode.chat(row["prompt"])
+        await episode.chat(episode.prompt)
         while not (tmp_path / "go").exists():
             await asyncio.sleep(0.01)
         return reward
@@ -156,7 +153,7 @@ def test_sft_resumes_and_its_output_starts_an_rl_run(tiny_run, run_of):
     sft.call("sft", set=["run.steps=80"])
     metrics = sft.metrics()
     assert [each["step"] for each in metrics] == list(range(1, 81))
-    assert {each["trained_tokens"] for each in metrics} == {50 * 2}, "the answer and EOS"
+    assert {each["trained_tokens"] for each in metrics} == {50}, "the answers alone"
     assert metrics[40]["loss"] < metrics[0]["loss"] / 2
 
     rl = run_of(
@@ -175,8 +172,9 @@ def test_lora_learns_resumes_after_a_kill_and_exports_from_a_checkpoint(
     held_out = str(write_copy_task(tmp_path / "eval.jsonl", 50, seed=1))
     run = tiny_run(
         run={"steps": 70},
-        eval={"temperature": 0},
-        learner={"lora_rank": 8, "lr": 1e-2, "checkpoint_every": 10},
+        # The head is frozen and its logits are small, so only a low temperature can be decisive.
+        rollout={"temperature": 0.2},
+        learner={"lora_rank": 8, "lr": 2e-3, "checkpoint_every": 10},
     )
     train = run.start()
     run.wait_for_step(13)

@@ -21,6 +21,7 @@ from tests.support.tiny import write_copy_task
 from workers.local_redis import redis_program
 
 ROLLSTREAM = [sys.executable, "-P", "-m", "rollstream"]
+JOINED = "{% for message in messages %}{{ message.content }} {% endfor %}"
 MARKER = "ROLLSTREAM_TEST_RUN"
 
 
@@ -142,12 +143,12 @@ class Run:
             process.wait()
 
 
-def tiny_config(folder, model, rows=4000, **sections):
+def tiny_config(folder, model, /, rows=4000, **sections):
     """Writes a config for the copy task. Each keyword is a section, merged over the defaults."""
     folder.mkdir(parents=True, exist_ok=True)
     tables = {
         "run": {"name": f"tiny-{uuid.uuid4().hex[:8]}"},
-        "model": {"path": str(model), "max_length": 64},
+        "model": {"path": str(model), "max_length": 64, "chat_template": JOINED},
         "data": {"train": [str(write_copy_task(folder / "train.jsonl", rows))]},
         "reward": {"fn": "exact", "processes": 1},
         "rollout": {"max_tokens": 1},

@@ -24,7 +24,7 @@ async def tricky(episode, row):
         await asyncio.sleep(5)
     if kind == "hang":
         await asyncio.Future()
-    await episode.chat(row["prompt"])
+    await episode.chat(episode.prompt)
 """
 
 BROKEN_LOSS = """

@@ -133,7 +133,7 @@ async def test_missing_package_is_one_warning_and_the_other_sink_works(
     async with forwarding(config):
         await until(sink_processes)
     (warning,) = caplog.messages
-    assert "rollstream[wandb]" in warning
+    assert "`wandb` extra" in warning
     assert tensorboard_points(config, "train/reward_mean") == [(1, 0.25)]
 
 

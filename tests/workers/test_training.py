@@ -107,6 +107,8 @@ def test_asynchronous_training_learns_on_two_ranks_and_replays_bit_for_bit(tiny_
     if sys.platform == "linux":
         for pid in run.pids("rollout") + run.pids("scorer"):
             assert "libtorch" not in Path(f"/proc/{pid}/maps").read_text()
+        sockets = [each for process in run.processes() for each in process.net_connections()]
+        assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
     psutil.Process(max(run.pids("learner"))).kill()
     assert published("2.14") == lost_weights
     assert run.rollouts() == lost_rollouts, "nothing was generated again"
