@@ -72,12 +72,22 @@ def visible_gpus() -> list[Gpu]:
     listing = subprocess.run(query, capture_output=True, text=True, timeout=60)
     rows = [line.split(", ") for line in listing.stdout.splitlines() if not listing.returncode]
     names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(row[0] for row in rows)).split(",")
-    return [
-        Gpu(int(index), int(mib) * 2**20 if mib.isdigit() else 0)
-        for name in map(str.strip, names)
-        for index, uuid, mib in rows
-        if name == index or (name.startswith("GPU-") and uuid.startswith(name))
-    ]
+    gpus: list[Gpu] = []
+    for name in map(str.strip, names):
+        if name.startswith("MIG-"):
+            raise InputError("CUDA_VISIBLE_DEVICES names a MIG instance. Name whole GPUs there.")
+        named = [
+            Gpu(int(index), int(mib) * 2**20 if mib.isdigit() else 0)
+            for index, uuid, mib in rows
+            if name == index or (name.startswith("GPU-") and uuid.startswith(name))
+        ]
+        # CUDA ignores all that follows a name which is not exactly one GPU's, such as -1.
+        if len(named) != 1:
+            break
+        if named[0] in gpus:
+            raise InputError(f"CUDA_VISIBLE_DEVICES names GPU {named[0].index} twice.")
+        gpus += named
+    return gpus
 
 
 def place(
@@ -178,7 +188,10 @@ def _replicas(
     fixed = weights // width + SERVER_OVERHEAD
 
     def room(gpus: list[Gpu]) -> float:
-        shared = _learner_bytes(config, model, value_bytes) if set(gpus) & set(learner) else 0
+        shared = 0.0
+        if set(gpus) & set(learner):
+            ranks_on_a_gpu = (config.learner.ranks or 1) / len(learner)
+            shared = ranks_on_a_gpu * _learner_bytes(config, model, value_bytes)
         staged = weights + PROCESS_OVERHEAD if shared or inference.transport == "ipc" else 0
         return min(gpu.memory for gpu in gpus) * 0.97 - shared - staged
 
