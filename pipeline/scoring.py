@@ -11,9 +11,8 @@ from arq import ArqRedis
 from arq.constants import in_progress_key_prefix, job_key_prefix
 from arq.jobs import serialize_job
 from msgspec import Struct
-from redis import exceptions
 
-from pipeline.store import RETRY_PAUSE, Store
+from pipeline.store import DISCONNECTED, Store
 from schemas import stats
 from schemas.errors import TaskError
 from schemas.messages import Reply, Row, Score, decode, encode
@@ -76,9 +75,27 @@ class ScoringClient:
 
 
 class _Worker(arq.worker.Worker):
+    store: Store
+
     async def start_jobs(self, job_ids: list[bytes]) -> None:
         # A job stays on the queue while it runs, and arq would ask Redis about it at every poll.
-        await super().start_jobs([id for id in job_ids if id.decode() not in self.tasks])
+        if not (new := [id for id in job_ids if id.decode() not in self.tasks]):
+            return
+        lifetime, room = int(self.in_progress_timeout_s * 1000), self.max_jobs - self.job_counter
+        locked = await self.store.run("lock_jobs", in_progress_key_prefix, lifetime, room, *new)
+        for id, score in locked:
+            self.job_counter += 1
+            task = self.tasks[id.decode()] = asyncio.create_task(self.run_job(id.decode(), score))
+            task.add_done_callback(self._make_room)
+
+    def _make_room(self, _: object) -> None:
+        self.job_counter -= 1
+
+
+def _decode_job(data: bytes) -> dict[str, Any]:
+    job: dict[str, Any] = decode(data, dict)
+    # arq takes the repr of every argument for a log line, whether or not that is written.
+    return job | {"a": [memoryview(each) for each in job["a"]]}
 
 
 async def _skip_server_info(*_: Any) -> None:
@@ -101,7 +118,7 @@ class ScoringServer:
             queue_name=self.store.key("scoring"),
             redis_pool=ArqRedis(self.store.redis.connection_pool),
             job_serializer=encode,
-            job_deserializer=lambda data: decode(data, dict),
+            job_deserializer=_decode_job,
             max_jobs=self.capacity,
             job_timeout=JOB_SECONDS,
             max_tries=2**31,
@@ -113,16 +130,16 @@ class ScoringServer:
         # arq would lock a job for its whole timeout. A short lock that we renew lets another
         # scorer take a dead one's jobs after one lease.
         worker.in_progress_timeout_s = self.lease
+        worker.store = self.store
         return worker
 
     async def serve(self) -> None:
         while True:
             try:
                 await self._worker.main()
-            except exceptions.WatchError:
-                # What redis-py raises, instead of reconnecting, inside one of arq's transactions.
+            except DISCONNECTED:
                 log.info("Lost the connection to Redis; reconnecting.")
-                await asyncio.sleep(RETRY_PAUSE)
+                await self.store.redis.ping()
                 self._worker = self._new_worker()
 
     async def watch_jobs(self) -> None:

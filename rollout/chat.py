@@ -8,7 +8,9 @@ from typing import Any
 
 import jinja2
 import msgspec
+import numpy as np
 
+from rollout.wire import packed
 from schemas.config import ModelConfig
 from schemas.errors import InputError, TaskError
 from schemas.messages import Message
@@ -57,9 +59,10 @@ class Chat:
         self.tags_calls = "<tool_call>" in template
         self._must_warn_of_tools = "tools" not in template
         self._added = self.tokenizer.added_tokens_decoder
-        special = {i: token.content for i, token in self._added.items() if token.special}
-        self._hidden = {i for i, text in special.items() if text not in MARKUP}
-        self._hides_all = len(self._hidden) == len(special)
+        hidden = [i for i, each in self._added.items() if each.special and str(each) not in MARKUP]
+        self._shown = np.ones(max(hidden, default=0) + 2, dtype=bool)
+        """By id. The last stands for all higher ids."""
+        self._shown[hidden] = False
 
     def render(self, prompt: str | list[Message], tools: Tools = None) -> list[int]:
         """The ids after which the assistant speaks."""
@@ -108,13 +111,10 @@ class Chat:
         return glue
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        if not self._hides_all:
-            token_ids = [token for token in token_ids if token not in self._hidden]
-        return str(
-            self.tokenizer.decode(
-                token_ids, skip_special_tokens=self._hides_all, clean_up_tokenization_spaces=False
-            )
-        )
+        # An array, because transformers checks the type of each item of a list.
+        ids = np.frombuffer(packed("i", token_ids), dtype=np.int32)
+        shown = ids[self._shown.take(ids, mode="clip")]
+        return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
 
     def _text(self, messages: list[Message], tools: Tools) -> str:
         if not self.tokenizer.chat_template:

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import uuid
-from array import array
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ from msgspec.structs import replace
 from rollout.chat import tools_of
 from rollout.client import InferenceClient
 from rollout.episode import Episode
-from rollout.wire import Sampling, derive_seed
+from rollout.wire import Sampling, derive_seed, packed
 from rollout.workflows.loading import load_workflow
 from rollout.workflows.playing import Outcome, Workflow, play
 from schemas.config import Config
@@ -72,10 +71,10 @@ class GroupSampler:
         """The trajectories, and by their index the replies that need a score."""
         prompt = self.client.render_chat_completion(row.prompt, tools_of(row.extra))
         completions = await _all(self.client.generate(prompt, each, session) for each in samplings)
-        prefix = array("i", prompt).tobytes()
+        prefix = packed("i", prompt)
         trajectories, unscored = [], {}
         for i, each in enumerate(completions):
-            ids = array("i", each.token_ids).tobytes()
+            ids = packed("i", each.token_ids)
             logprobs, versions = each.logprobs.tobytes(), each.versions.tobytes()
             segment = Segment(prefix + ids, len(prompt), logprobs, versions)
             tokens, truncated = len(each.token_ids), each.finish_reason == "length"
@@ -98,7 +97,7 @@ class GroupSampler:
         for i, (episode, outcome) in enumerate(played):
             trajectories.append(each := episode.trajectory())
             if outcome.reward is None:
-                ids = b"".join(array("i", turn.token_ids) for turn in episode.completions)
+                ids = b"".join(packed("i", turn.token_ids) for turn in episode.completions)
                 unscored[i] = Reply(
                     each.completion, each.tokens, each.truncated, each.messages, ids
                 )

@@ -1,7 +1,9 @@
 """The request and reply of vLLM's `/inference/v1/generate`, and what a sound reply must satisfy."""
 
 import hashlib
+import struct
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -35,6 +37,11 @@ class Sampling(Struct, frozen=True):
 
 def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def packed(code: str, values: Sequence[float]) -> bytes:
+    """As `array(code, values).tobytes()`, in half the time."""
+    return struct.pack(f"{len(values)}{code}", *values)
 
 
 def encode_request(model: str, token_ids: list[int], sampling: Sampling, salt: str) -> bytes:
@@ -127,7 +134,7 @@ class Completion:
             versions += array("i", [label.version]) * (span.end - span.start)
         if len(versions) != len(choice.token_ids):
             raise UnknownWeights("no label")
-        self.logprobs.fromlist(choice.checked_logprobs())
+        self.logprobs.frombytes(packed("f", choice.checked_logprobs()))
         self.token_ids += choice.token_ids
         self.versions += versions
         self.finish_reason, self.stop_reason = choice.finish_reason, choice.stop_reason

@@ -8,13 +8,13 @@ import signal
 from contextlib import suppress
 
 from pipeline.leases import MAX_LOST_ATTEMPTS, Lease, Leases
-from pipeline.store import Store, connect
+from pipeline.store import Store
 from rollout.groups import GroupSampler
 from schemas import stats
 from schemas.config import Config
 from schemas.errors import TaskError
 from schemas.messages import Failure, Group, Row
-from workers.process import Heartbeat, background, cancel, on_signal, race
+from workers.process import Heartbeat, background, cancel, join, on_signal, race
 from workers.sampling import import_transformers_without_torch, open_sampler
 
 # Few enough that workers which wake together each get a part of a newly admitted batch.
@@ -58,6 +58,8 @@ class RolloutWorker:
             log.info("Task %s failed: %s", task.id, error)
             entry = Failure(task.id, row, str(error))
         await self.leases.commit(lease, entry)
+        if isinstance(entry, Failure) or entry.filtered:
+            self._wake.set()
 
     def _judged(self, group: Group) -> Group:
         if self.config.learner.filter_zero_variance:
@@ -85,8 +87,10 @@ class RolloutWorker:
 
     def _start(self, lease: Lease) -> None:
         def forget(_: object) -> None:
+            # A usable group keeps its place in the admission window, so it frees only our own room.
+            if lease.room or len(self.held) >= self.config.rollout.concurrency:
+                self._wake.set()
             del self.held[lease.id]
-            self._wake.set()
 
         attempt = self._attempts.create_task(self._roll_out(lease))
         attempt.add_done_callback(forget)
@@ -127,7 +131,7 @@ async def main(config: Config) -> None:
     drain, stop = on_signal(signal.SIGTERM), on_signal(signal.SIGINT)
     import_transformers_without_torch()
     async with (
-        connect(config.redis.url, config.run.name, config.redis.timeout) as store,
+        join(config) as store,
         open_sampler(config, store) as sampler,
         background(
             Heartbeat(store, config.run.lease, "rollout").run(),
