@@ -1,0 +1,211 @@
+"""What the pipeline itself costs, with an instant server and a learner that only packs.
+
+    python -m benchmarks.overhead [--only CASE ...] [--steps 40] [--tokenizer HUB_ID_OR_FOLDER]
+
+The rollout workers, the scorer and Redis are those that `rollstream train` starts. This process
+reads and packs the batches. The pipeline is empty when the clocks start and when they stop, so the
+CPU time is that of exactly the tokens counted. The server's is left out.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import sys
+import tempfile
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aiohttp
+import psutil
+import tomli_w
+import uvloop
+
+from benchmarks.instant_server import LABEL, draw
+from benchmarks.workload import GROUP_SIZE, PROMPT_TOKENS, WORKLOADS, write_tokenizer
+from learner.batch import is_usable, prepare
+from pipeline.batches import BatchReader
+from pipeline.log import START, Log
+from pipeline.registry import Registry
+from pipeline.store import Store, connect
+from rollout.chat import Chat
+from rollout.control import ServerControl, control_session
+from schemas.config import Config
+from schemas.loading import load_config
+from schemas.messages import Label, Row, Server, Weights
+from workers import intake, launch, services
+from workers.children import free_port
+from workers.local_redis import own_redis
+from workers.process import race
+from workers.sampling import import_transformers_without_torch
+from workers.supervisor import Service, Supervisor
+
+TARGET, MOST_COST_RATIO = 500_000, 1.3
+DEADLINE = 600
+GROUPS = 32
+
+
+class Case(NamedTuple):
+    queued: int = 10_000
+    reply_tokens: int = 400
+    workers: int = 1
+    run_ahead: int = 4
+    hold: int = 0
+    """The server answers nothing until this many requests are open."""
+    uniform: bool = False
+    """Every token is equally likely, which is the worst case for the tokenizer's tables."""
+
+
+CASES = {
+    "usual": Case(),
+    "prompts": Case(queued=100_000),
+    "length": Case(reply_tokens=4000),
+    "workers": Case(workers=10),
+    "in-flight": Case(run_ahead=15, hold=4096),
+    "uniform": Case(uniform=True),
+}
+
+
+class Packer:
+    """A learner whose weights stay at version 0, and the syncer that says so."""
+
+    def __init__(self, config: Config, store: Store, url: str) -> None:
+        self.settings = config.learner
+        self.url = url
+        self.log = Log(store, Label.parse(LABEL).incarnation)
+        self.reader = BatchReader(self.log, START)
+        self.steps = 0
+
+    async def pack(self, steps: int) -> int:
+        """Admits just enough groups for these steps. Returns their reply tokens."""
+        settings, tokens = self.settings, 0
+        for left in range(steps, 0, -1):
+            await self._publish(min(left, settings.run_ahead + 1) * GROUPS)
+            while not (cut := await self.reader.poll(GROUPS, lambda g: is_usable(g, 0, 0), 0.25)):
+                pass
+            if passed_over := [entry for outcome, entry in cut.entries if outcome != "trained"]:
+                raise RuntimeError(f"A group was not trained: {passed_over[0]!r:.2000}")
+            batch = await asyncio.to_thread(prepare, cut.groups, 0, settings, 1, True)
+            tokens += batch.metrics["trained_tokens"]
+            self.steps += 1
+            if self.steps % settings.checkpoint_every == 0:
+                await self.log.trim(await self.log.stamp(), cut.position)
+        return tokens
+
+    async def _publish(self, window: int) -> None:
+        weights = Weights(Label.parse(LABEL), self.steps * GROUPS)
+        await self.log.publish(0, weights.trained, window)
+        await Registry(self.log.store).set_server(Server(self.url, "ready", weights))
+
+
+def cpu_seconds(pids: list[int]) -> float:
+    """With their children, such as a scorer's reward processes and Redis's rewrite of its file."""
+    parents = [psutil.Process(pid) for pid in pids]
+    children = [child for parent in parents for child in parent.children(recursive=True)]
+    return sum(sum(process.cpu_times()[:4]) for process in parents + children)
+
+
+def write_config(folder: Path, case: Case, tokenizer: str) -> Config:
+    if not tokenizer:
+        tokenizer = str(folder / "model")
+        write_tokenizer(folder / "model", WORKLOADS["1.5b"].vocabulary)
+        shape = {"max_position_embeddings": 8192, "transformers_version": "5.17.0"}
+        (folder / "model" / "config.json").write_text(json.dumps(shape))
+    longest = 2 * case.reply_tokens
+    tables = {
+        "run": {"dir": "run"},
+        "model": {"path": tokenizer},
+        # Replies differ in length, so no group is filtered.
+        "reward": {"fn": {"length": {"kwargs": {"limit": longest}}}},
+        "rollout": {"group_size": GROUP_SIZE, "max_tokens": longest},
+        "learner": {"groups_per_step": GROUPS, "run_ahead": case.run_ahead, "max_staleness": 32},
+    }
+    (folder / "overhead.toml").write_text(tomli_w.dumps(tables))
+    return load_config(folder / "overhead.toml")
+
+
+async def measure(folder: Path, case: Case, steps: int, tokenizer: str = "") -> dict[str, Any]:
+    config = write_config(folder, case, tokenizer)
+    async with (
+        asyncio.timeout(DEADLINE),
+        Supervisor(config.run, folder / "logs") as supervisor,
+        own_redis(config, supervisor, shared=True) as redis,
+    ):
+        assert redis
+        if not redis.program:
+            sys.exit("This benchmark needs redis-server or valkey-server on PATH.")
+        config = launch.attached(config)
+        supervisor.start(*services.workers(config, "rollout", case.workers))
+        supervisor.start(*services.workers(config, "scorer", 1))
+        chat, port = Chat(config.model), free_port()
+        arguments = port, chat.tokenizer.vocab_size, case.reply_tokens, case.hold, int(case.uniform)
+        command = [sys.executable, "-m", "benchmarks.instant_server", *map(str, arguments)]
+        supervisor.start(Service("server", command))
+        async with connect(redis.url, config.run.name) as store, control_session() as http:
+            await _enqueue(config, store, chat, case, steps)
+            packer = Packer(config, store, f"http://127.0.0.1:{port}")
+            return await race(_timed(packer, http, case, steps, redis.pid), supervisor.wait())
+
+
+async def _enqueue(config: Config, store: Store, chat: Chat, case: Case, steps: int) -> None:
+    source = chat.tokenizer.vocab_size, case.uniform, random.Random(0)
+    prompts = [chat.decode(draw(PROMPT_TOKENS, *source)) for _ in range(1000)]
+    rows = max(case.queued, (case.run_ahead + 1 + steps) * GROUPS)
+    with intake.spooled(map(Row, islice(cycle(prompts), rows))) as spool:
+        await intake.add(config, store, spool, epochs=1)
+
+
+async def _timed(
+    packer: Packer, http: aiohttp.ClientSession, case: Case, steps: int, redis: int
+) -> dict[str, Any]:
+    registry, server = Registry(packer.log.store), ServerControl(http, packer.url)
+    await packer.log.begin("overhead", "")
+    while len(started := await registry.processes()) <= case.workers or not (
+        await server.is_healthy(1)
+    ):
+        await asyncio.sleep(0.1)
+    pids = {role: [p.pid for p in started if p.role == role] for role in ("rollout", "scorer")}
+
+    def clocks() -> dict[str, float]:
+        others = {name: cpu_seconds(each) for name, each in (pids | {"redis": [redis]}).items()}
+        return others | {"packing": sum(psutil.Process().cpu_times()[:2])}
+
+    await packer.pack(case.run_ahead + 1)
+    before = clocks()
+    tokens = await packer.pack(steps)
+    spent = {name: seconds - before[name] for name, seconds in clocks().items()}
+    async with http.get(packer.url + "/health") as response:
+        held = (await response.json())["held"]
+    total = sum(spent.values())
+    return {
+        "tokens": tokens,
+        "tokens_per_cpu_second": round(tokens / (total - spent["scorer"])),
+        "with_scorer": round(tokens / total),
+        "ns_per_token": {name: round(seconds / tokens * 1e9) for name, seconds in spent.items()},
+    } | ({"in_flight": held} if case.hold else {})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--steps", type=int, default=40, help="batches of 32 groups to time")
+    parser.add_argument("--tokenizer", default="", help="default: one token for each word")
+    arguments = parser.parse_args()
+    import_transformers_without_torch()
+    usual = None
+    for name in sorted(set(arguments.only), key=list(CASES).index):
+        with tempfile.TemporaryDirectory() as folder:
+            run = measure(Path(folder), CASES[name], arguments.steps, arguments.tokenizer)
+            result = uvloop.run(run)
+        rate = result["tokens_per_cpu_second"]
+        if name == "usual":
+            usual = rate
+            result |= {"target": TARGET, "met": rate >= TARGET}
+        elif usual:
+            result |= {"cost_ratio": round(usual / rate, 2), "met": usual / rate <= MOST_COST_RATIO}
+        print(json.dumps({"case": name} | result), flush=True)
+
+
+if __name__ == "__main__":
+    main()

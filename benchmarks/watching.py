@@ -1,0 +1,97 @@
+"""Watches a trainer from outside, in the same way whichever it is, and loads idle servers."""
+
+import asyncio
+import random
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import aiohttp
+import psutil
+
+from benchmarks.workload import EOS, PROMPT_TOKENS
+from rollout.client import JSON
+from rollout.control import ServerControl
+from rollout.wire import Sampling, decode_reply, encode_request
+from schemas.config import Config
+from workers.children import Child
+from workers.placement import Gpu
+from workers.records import last_line
+from workers.sampling import allow_many_connections
+
+GIB = 2**30
+
+
+async def until_step(child: Child, folder: Path, step: int, gpus: list[Gpu]) -> dict[str, float]:
+    """Waits for this step in the folder's metrics. Returns the peak memory, sampled each second."""
+    ended = asyncio.ensure_future(child.wait())
+    host = device = 0
+    try:
+        while last_line(folder / "metrics.jsonl").get("step", 0) < step:
+            if ended.done():
+                sys.exit(f"It ended early. {child.log}:\n{child.log.read_text()[-4000:]}")
+            host, device = max(host, _resident_bytes(child)), max(device, _gpu_bytes(gpus))
+            await asyncio.wait([ended], timeout=1)
+    finally:
+        ended.cancel()
+    return {"peak_host_gib": host / GIB} | ({"peak_gpu_gib": device / GIB} if gpus else {})
+
+
+def _resident_bytes(child: Child) -> int:
+    total = 0
+    for process in child.tree():
+        with suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total
+
+
+def _gpu_bytes(gpus: list[Gpu]) -> int:
+    """On the fullest GPU, over all its processes."""
+    if not gpus:
+        return 0
+    which = ",".join(str(gpu.index) for gpu in gpus)
+    query = [f"--id={which}", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return max(map(int, subprocess.check_output(["nvidia-smi", *query]).split())) * 2**20
+
+
+async def generation_rate(
+    config: Config, urls: list[str], vocabulary: int, seconds: float
+) -> float:
+    """Tokens a second with as many groups in flight as the run may have. Leaves servers paused.
+
+    It ends by aborting, which returns the unfinished replies, so every sampled token is counted.
+    """
+    allow_many_connections()
+    groups = (config.learner.run_ahead + 1) * config.learner.groups_per_step
+    tokens, generator = 0, random.Random(0)
+
+    async def reply(url: str, prompt: list[int]) -> None:
+        nonlocal tokens
+        sampling = Sampling(config.rollout.max_tokens, seed=generator.getrandbits(48))
+        request = encode_request(config.model.name, prompt, sampling, salt="alone")
+        async with http.post(f"{url}/inference/v1/generate", data=request, headers=JSON) as answer:
+            if answer.status == 503 and time.monotonic() >= deadline:
+                return
+            answer.raise_for_status()
+            choice = decode_reply(await answer.read())
+        tokens += len(choice.token_ids)
+
+    async def keep_busy(url: str) -> None:
+        while time.monotonic() < deadline:
+            prompt = generator.choices(range(EOS + 1, vocabulary), k=PROMPT_TOKENS)
+            await asyncio.gather(*(reply(url, prompt) for _ in range(config.rollout.group_size)))
+
+    async def abort(url: str) -> float:
+        await asyncio.sleep(seconds)
+        await ServerControl(http, url).post("/pause?mode=abort&clear_cache=false")
+        return time.monotonic()
+
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
+    async with aiohttp.ClientSession(connector=connector) as http:
+        began = time.monotonic()
+        deadline = began + seconds
+        load = asyncio.gather(*(keep_busy(urls[i % len(urls)]) for i in range(groups)))
+        stopped, _ = await asyncio.gather(asyncio.gather(*map(abort, urls)), load)
+    return tokens / (max(stopped) - began)
