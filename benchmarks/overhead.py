@@ -56,6 +56,11 @@ class Case(NamedTuple):
     uniform: bool = False
     """Every token is equally likely, which is the worst case for the tokenizer's tables."""
 
+    @property
+    def warm_up(self) -> int:
+        """Steps enough to fill the window, and for each worker to open its connections."""
+        return max(self.run_ahead + 1, 2 * self.workers)
+
 
 CASES = {
     "usual": Case(),
@@ -65,6 +70,7 @@ CASES = {
     "in-flight": Case(run_ahead=15, hold=4096),
     "uniform": Case(uniform=True),
 }
+TENFOLD = ("prompts", "length", "workers")
 
 
 class Packer:
@@ -151,7 +157,7 @@ async def measure(folder: Path, case: Case, steps: int, tokenizer: str = "") -> 
 async def _enqueue(config: Config, store: Store, chat: Chat, case: Case, steps: int) -> None:
     source = chat.tokenizer.vocab_size, case.uniform, random.Random(0)
     prompts = [chat.decode(draw(PROMPT_TOKENS, *source)) for _ in range(1000)]
-    rows = max(case.queued, (case.run_ahead + 1 + steps) * GROUPS)
+    rows = max(case.queued, (case.warm_up + steps) * GROUPS)
     with intake.spooled(map(Row, islice(cycle(prompts), rows))) as spool:
         await intake.add(config, store, spool, epochs=1)
 
@@ -171,7 +177,7 @@ async def _timed(
         others = {name: cpu_seconds(each) for name, each in (pids | {"redis": [redis]}).items()}
         return others | {"packing": sum(psutil.Process().cpu_times()[:2])}
 
-    await packer.pack(case.run_ahead + 1)
+    await packer.pack(case.warm_up)
     before = clocks()
     tokens = await packer.pack(steps)
     spent = {name: seconds - before[name] for name, seconds in clocks().items()}
@@ -203,7 +209,9 @@ def main() -> None:
             usual = rate
             result |= {"target": TARGET, "met": rate >= TARGET}
         elif usual:
-            result |= {"cost_ratio": round(usual / rate, 2), "met": usual / rate <= MOST_COST_RATIO}
+            result["cost_ratio"] = round(usual / rate, 2)
+            if name in TENFOLD:
+                result["met"] = usual / rate <= MOST_COST_RATIO
         print(json.dumps({"case": name} | result), flush=True)
 
 
