@@ -27,12 +27,6 @@ def is_usable(group: Group, version: int, max_staleness: int) -> bool:
     return newest == NOT_SAMPLED or 0 <= version - newest <= max_staleness
 
 
-def oldest_age(group: Group, version: int, max_staleness: int) -> int:
-    """The age of the oldest token that reaches the loss; 0 if none does."""
-    versions = _versions(group)
-    return version - int(versions[_in_loss(versions, version, max_staleness)].min(initial=version))
-
-
 def advantages(rewards: Sequence[float], kind: str = "grpo") -> NDArray[np.float64]:
     """dr_grpo: r - mean. grpo: that / (sample std + 1e-6). rloo: r - the others' mean."""
     # The mean of equal rewards can differ from them by a rounding error.

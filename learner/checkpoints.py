@@ -30,7 +30,7 @@ class Checkpoint(Struct, kw_only=True):
     trained: int = 0
     """Groups trained so far."""
     position: str
-    """The last log entry of the last batch."""
+    """The last log entry of the last batch. For SFT, a checksum of the data trained so far."""
     stamp: str = ""
     settings: dict[str, Any]
     """The config under which the log after `position` was trained."""

@@ -75,14 +75,24 @@ def _locked(snapshot: Path, mode: int) -> Iterator[bool]:
 
 class SnapshotWriter:
     def __init__(
-        self, folder: Path, manifest: Manifest, name: str, files: Mapping[str, str]
+        self,
+        folder: Path,
+        manifest: Manifest,
+        name: str,
+        files: Mapping[str, str],
+        *,
+        remote: bool = False,
     ) -> None:
-        """`name` is the tensors' file, and `files` are the texts that stand beside it."""
+        """`name` is the tensors' file, and `files` are the texts that stand beside it.
+
+        With `remote`, other machines read the folder, and see only what has been flushed.
+        """
+        self.remote = remote
         self.folder = folder
         self.manifest = manifest
         self.name = name
         self.files = files
-        self._slots: dict[Path, dict[str, torch.Tensor]] = {}
+        self._slots: dict[Path, tuple[mmap.mmap, dict[str, torch.Tensor]]] = {}
         """The mapped tensors of each snapshot, oldest first."""
 
     @contextmanager
@@ -93,15 +103,17 @@ class SnapshotWriter:
             for path in list(self._slots):
                 with _locked(path, fcntl.LOCK_EX) as locked:
                     if locked:
-                        tensors = self._slots.pop(path)
+                        memory, tensors = self._slots.pop(path)
                         hidden = path.rename(self.folder / "writing")
                         yield tensors
+                        if self.remote:
+                            memory.flush()
                         break
             else:
                 self._add_slot()
                 continue
             # Only after the lock is gone, or the syncer could find the name and fail to pin it.
-            self._slots[hidden.rename(self.folder / str(label))] = tensors
+            self._slots[hidden.rename(self.folder / str(label))] = memory, tensors
             return
 
     def _remove_leftovers(self) -> None:
@@ -143,10 +155,13 @@ class SnapshotWriter:
                 torch.cuda.cudart().cudaHostRegister(whole.data_ptr(), len(whole), 0)
             )
         data = whole[8 + len(header) :]
-        self._slots[path] = {
-            name: data[slice(*spans[name])].view(dtype).view(tuple(shape))
-            for name, dtype, shape in self.manifest
-        }
+        self._slots[path] = (
+            memory,
+            {
+                name: data[slice(*spans[name])].view(dtype).view(tuple(shape))
+                for name, dtype, shape in self.manifest
+            },
+        )
 
 
 def _map_new_file(path: Path, header: bytes, size: int) -> mmap.mmap:

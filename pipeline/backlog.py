@@ -62,11 +62,7 @@ class Backlog:
         await self.store.redis.hset(self.store.key("state"), "finite", int(finite))
 
     async def set_weights(self, weights: Mapping[str, float]) -> None:
-        async with self.store.redis.pipeline() as transaction:
-            transaction.delete(self.store.key("mix"))
-            if weights:
-                transaction.hset(self.store.key("mix"), mapping=weights)
-            await transaction.execute()
+        await self.store.run("set_mix", *(each for pair in weights.items() for each in pair))
 
     async def sizes(self) -> dict[str, int]:
         """Tasks that no worker has seen yet, by source."""

@@ -1,5 +1,7 @@
 """Which processes are alive, and which weights each inference server has."""
 
+from typing import Any
+
 from pipeline.store import Store
 from schemas.messages import Process, Server, decode, encode
 
@@ -24,6 +26,14 @@ class Registry:
     async def restarts(self) -> dict[str, int]:
         counts = await self.store.redis.hgetall(self.store.key("restarts"))
         return {service.decode(): int(count) for service, count in counts.items()}
+
+    async def set_sampling(self, settings: dict[str, Any]) -> None:
+        await self.store.redis.set(self.store.key("settings"), encode(settings))
+
+    async def sampling(self) -> dict[str, Any]:
+        """The settings under which the learner takes its rollouts to be sampled."""
+        settings = await self.store.redis.get(self.store.key("settings"))
+        return decode(settings, dict) if settings else {}
 
     async def ask_to_stop(self) -> None:
         """The learner's supervisor takes it as it would Ctrl-C."""

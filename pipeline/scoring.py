@@ -120,6 +120,8 @@ class ScoringServer:
             job_serializer=encode,
             job_deserializer=_decode_job,
             max_jobs=self.capacity,
+            # Other scorers' running jobs stay at the head of the queue.
+            queue_read_limit=4096,
             job_timeout=JOB_SECONDS,
             max_tries=2**31,
             keep_result=0,

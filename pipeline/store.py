@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -9,8 +10,6 @@ from typing import Any
 
 from redis import exceptions
 from redis.asyncio import ConnectionPool, Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import ConstantBackoff
 
 from schemas.errors import InputError, RollstreamError
 from schemas.loading import without_password
@@ -18,8 +17,26 @@ from schemas.messages import FORMAT, check_format
 
 LUA = Path(__file__).with_name("lua")
 RETRY_PAUSE = 0.25
+DISCONNECTED = (exceptions.ConnectionError, exceptions.TimeoutError, ConnectionError)
 _TCP = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
 KEEPALIVE = {getattr(socket, name): value for name, value in _TCP.items() if hasattr(socket, name)}
+
+
+class _PatientRedis(Redis):
+    """redis-py's own retries leave out a connection that breaks during its handshake."""
+
+    patience = 0.0
+
+    async def execute_command(self, *args: Any, **options: Any) -> Any:
+        deadline = None
+        while True:
+            try:
+                return await super().execute_command(*args, **options)
+            except DISCONNECTED:
+                deadline = deadline or time.monotonic() + self.patience
+                if time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(RETRY_PAUSE)
 
 
 class Store:
@@ -73,21 +90,24 @@ class Store:
 
 
 @asynccontextmanager
-async def connect(url: str, name: str, patience: float = 5) -> AsyncIterator[Store]:
-    """Fails at once if Redis is not there; after that, reconnects for `patience` seconds."""
-    await reach(url)
+async def connect(
+    url: str, name: str, patience: float = 5, *, may_be_down: bool = False
+) -> AsyncIterator[Store]:
+    """Reconnects for `patience` seconds. The first connection must work, unless `may_be_down`."""
+    if not may_be_down:
+        await reach(url)
     # Not socket_timeout: redis-py then sends through `wait_for`, which on Python 3.11 can swallow
     # a cancellation. The kernel notices a peer that is gone.
     tcp = {"socket_keepalive": True, "socket_keepalive_options": KEEPALIVE}
     pool = ConnectionPool.from_url(
         url,
-        retry=Retry(ConstantBackoff(RETRY_PAUSE), int(patience / RETRY_PAUSE)),
-        retry_on_error=[exceptions.ConnectionError, exceptions.TimeoutError, OSError],
         socket_connect_timeout=5,
         **({} if url.startswith("unix:") else tcp),
     )
     try:
-        store = Store(Redis(connection_pool=pool), name)
+        redis = _PatientRedis(connection_pool=pool)
+        redis.patience = patience
+        store = Store(redis, name)
         stored = await store.redis.hget(store.key("state"), "format")
         if stored is None:
             await store.redis.hsetnx(store.key("state"), "format", FORMAT)
@@ -116,8 +136,8 @@ def explain(error: exceptions.RedisError) -> RollstreamError | None:
     """The errors of Redis that a person has to mend, in those terms."""
     if isinstance(error, exceptions.OutOfMemoryError) or "OOM command" in str(error):
         return RollstreamError(
-            "Redis is at its memory limit. Raise its maxmemory, or lower learner.max_log_mib, "
-            "and start the run again. The last checkpoint is whole."
+            "Redis is at its memory limit. Raise its maxmemory and start the run again; "
+            "learner.max_log_mib bounds what the log takes. The last checkpoint is whole."
         )
     if "MISCONF" in str(error):
         return RollstreamError(f"Redis cannot write to its disk, which may be full: {error}")

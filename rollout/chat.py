@@ -76,7 +76,7 @@ class Chat:
         if not tokenizer.chat_template and isinstance(prompt, str):
             has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
             return list(tokenizer.encode(prompt, add_special_tokens=not has_bos))
-        return self._encode(self._text(as_messages(prompt), tools))
+        return self._encode(self.text(as_messages(prompt), tools))
 
     def glue(
         self, messages: list[Message], turn: int, last_sampled: int, tools: Tools
@@ -90,7 +90,7 @@ class Chat:
         earlier.append({"role": "assistant", "content": _PLACEHOLDER})
         new = messages[turn + 1 :]
         try:
-            _, found, after = self._text(earlier + new, tools).rpartition(_PLACEHOLDER)
+            _, found, after = self.text(earlier + new, tools).rpartition(_PLACEHOLDER)
         except TaskError:
             return None
         if not found:
@@ -100,8 +100,8 @@ class Chat:
             # Llama's refuses parallel calls, which is no matter, since the model has written them.
             with suppress(TaskError):
                 marked = earlier + [message | {"content": _PLACEHOLDER} for message in new]
-                has_results = self._text(marked, tools).count(_PLACEHOLDER) > len(new)
-                if not (has_results and self._text(messages, tools).endswith(after)):
+                has_results = self.text(marked, tools).count(_PLACEHOLDER) > len(new)
+                if not (has_results and self.text(messages, tools).endswith(after)):
                     return None
         glue = self._encode(after)
         # The model has closed its own turn, unless a length or a stop string cut it off.
@@ -116,7 +116,7 @@ class Chat:
         shown = ids[self._shown.take(ids, mode="clip")]
         return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
 
-    def _text(self, messages: list[Message], tools: Tools) -> str:
+    def text(self, messages: list[Message], tools: Tools, *, generating: bool = True) -> str:
         if not self.tokenizer.chat_template:
             raise TaskError(
                 "The prompt is a conversation, and the tokenizer has no chat template. "
@@ -127,7 +127,7 @@ class Chat:
                 messages,
                 tools=tools or None,
                 tokenize=False,
-                add_generation_prompt=True,
+                add_generation_prompt=generating,
                 **self.template_kwargs,
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:

@@ -97,7 +97,8 @@ class InferenceClient:
             seed = derive_seed(sampling.seed, done) if done and sampling.seed else sampling.seed
             rest = replace(sampling, max_tokens=budget - done, seed=seed)
             try:
-                timeout = self._settings.request_timeout
+                # It may only have been waiting its turn on a busy server.
+                timeout = self._settings.request_timeout * 2**faults
                 async with self.router.route(session, timeout, avoid) as server:
                     await self._extend(completion, server, token_ids, rest)
             except (aiohttp.ClientError, UnknownWeights) as error:

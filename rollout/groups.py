@@ -12,6 +12,7 @@ from rollout.chat import tools_of
 from rollout.client import InferenceClient
 from rollout.episode import Episode
 from rollout.wire import Sampling, derive_seed, packed
+from rollout.workflows.history import normalise
 from rollout.workflows.loading import load_workflow
 from rollout.workflows.playing import Outcome, Workflow, play
 from schemas.config import Config
@@ -69,7 +70,8 @@ class GroupSampler:
         self, row: Row, samplings: list[Sampling], session: str
     ) -> tuple[list[Trajectory], dict[int, Reply]]:
         """The trajectories, and by their index the replies that need a score."""
-        prompt = self.client.render_chat_completion(row.prompt, tools_of(row.extra))
+        asked = row.prompt if isinstance(row.prompt, str) else normalise(row.prompt)
+        prompt = self.client.render_chat_completion(asked, tools_of(row.extra))
         completions = await _all(self.client.generate(prompt, each, session) for each in samplings)
         prefix = packed("i", prompt)
         trajectories, unscored = [], {}
@@ -107,9 +109,13 @@ class GroupSampler:
 
     def _columns(self, row: Row) -> dict[str, Any]:
         """The row as a dict that one episode may change."""
-        # The reader took the answer out of its column, and environments still look for it there.
-        names = filter(None, ("ground_truth", "solution", self.config.data.answer_column))
-        aliases = {} if row.answer is None else dict.fromkeys(names, row.answer)
+        # The reader took these out of their columns, and environments still look for them there.
+        data = self.config.data
+        asked = ("question", "problem") if isinstance(row.prompt, str) else ("messages",)
+        aliases = dict.fromkeys(filter(None, (*asked, data.prompt_column)), row.prompt)
+        if row.answer is not None:
+            names = filter(None, ("ground_truth", "solution", data.answer_column))
+            aliases |= dict.fromkeys(names, row.answer)
         return copy.deepcopy({"answer": row.answer} | aliases | row.extra | {"prompt": row.prompt})
 
 

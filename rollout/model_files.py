@@ -22,12 +22,12 @@ class ModelShape:
     cache_values_per_token: int
 
 
-def inspect_model(model: ModelConfig) -> ModelShape:
-    file = _config_file(model)
+def inspect_model(model: ModelConfig, key: str = "model.path") -> ModelShape:
+    file = _config_file(model, key)
     try:
         config: dict[str, Any] = orjson.loads(file.read_bytes())
     except (OSError, orjson.JSONDecodeError) as error:
-        raise InputError(f"model.path: cannot read {file}: {error}") from None
+        raise InputError(f"{key}: cannot read {file}: {error}") from None
     config = config.get("text_config") or config
 
     def size(*names: str) -> int:
@@ -58,10 +58,10 @@ def inspect_model(model: ModelConfig) -> ModelShape:
     )
 
 
-def _config_file(model: ModelConfig) -> Path:
+def _config_file(model: ModelConfig, key: str) -> Path:
     if Path(model.path).is_absolute():
         if not Path(model.path).is_dir():
-            raise InputError(f"model.path: {model.path} is not a folder.")
+            raise InputError(f"{key}: {model.path} is not a folder.")
         return Path(model.path, "config.json")
     from huggingface_hub import errors, hf_hub_download
 
@@ -76,4 +76,4 @@ def _config_file(model: ModelConfig) -> Path:
     except (errors.EntryNotFoundError, OSError) as error:
         reason = str(error.__cause__ or error).strip().splitlines()[0]
         cause = f"is not a folder, and the hub did not give its config.json: {reason}"
-    raise InputError(f"model.path: {model.path} {cause}")
+    raise InputError(f"{key}: {model.path} {cause}")

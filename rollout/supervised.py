@@ -1,42 +1,36 @@
 """From a conversation to token ids, with a mask on what the assistant says."""
 
+import re
+import uuid
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import Any
 
-import jinja2
-
-from rollout.chat import Chat, as_messages, tools_of
+from rollout.chat import Chat, Tools, as_messages, tools_of
+from rollout.workflows.history import normalise
 from schemas.errors import InputError
 from schemas.messages import Message, Row
 
 REPLY_COLUMNS = ("completion", "response", "output")
+_PLACEHOLDER = uuid.uuid4().hex
 
 Span = tuple[int, int]
 
 
 def supervised_examples(chat: Chat, row: Row) -> Iterator[tuple[list[int], list[bool]]]:
     """One example, or several where the template rewrites earlier turns as later ones come."""
-    reply = next((row.extra[key] for key in REPLY_COLUMNS if key in row.extra), row.answer)
-    if reply is None or reply == "":
-        raise InputError(
-            "it has nothing to learn from. End the conversation with an assistant turn, or give "
-            "an answer or a `completion` column."
-        )
-    turns = reply if isinstance(reply, list) else [{"role": "assistant", "content": str(reply)}]
-    tokenizer = chat.tokenizer
+    messages, tools, tokenizer = _conversation(row), tools_of(row.extra), chat.tokenizer
     if not tokenizer.chat_template:
         prompt = chat.render(row.prompt)
-        answer = [*tokenizer.encode(str(reply), add_special_tokens=False), tokenizer.eos_token_id]
-        yield prompt + answer, [False] * len(prompt) + [True] * len(answer)
+        reply = tokenizer.encode(messages[-1]["content"], add_special_tokens=False)
+        reply.append(tokenizer.eos_token_id)
+        yield prompt + reply, [False] * len(prompt) + [True] * len(reply)
         return
-    messages, tools = as_messages(row.prompt) + turns, tools_of(row.extra)
     whole = ""
     spans: list[Span] = []
     for index, message in enumerate(messages):
         if message["role"] == "assistant" and index:
-            opening = _render(chat, messages[:index], tools, generating=True)
-            text = _through_end_of_turn(chat, _render(chat, messages[: index + 1], tools))
+            opening = chat.text(messages[:index], tools)
+            text = _through_reply(chat, messages[:index], message, tools)
             if not text.startswith(whole):
                 yield _encode(chat, whole, spans)
                 spans = []
@@ -46,22 +40,37 @@ def supervised_examples(chat: Chat, row: Row) -> Iterator[tuple[list[int], list[
     yield _encode(chat, whole, spans)
 
 
-def _render(chat: Chat, messages: list[Message], tools: Any, generating: bool = False) -> str:
-    try:
-        text = chat.tokenizer.apply_chat_template(
-            messages,
-            tools=tools,
-            tokenize=False,
-            add_generation_prompt=generating,
-            **chat.template_kwargs,
-        )
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
-        raise InputError(f"the chat template refused it: {error}") from None
-    return str(text)
+def _conversation(row: Row) -> list[Message]:
+    messages = as_messages(row.prompt)
+    if messages[-1]["role"] != "assistant":
+        columns = {name.strip().lower(): value for name, value in row.extra.items()}
+        replies = [*(columns.get(name) for name in REPLY_COLUMNS), row.answer]
+        reply = next((each for each in replies if each not in (None, "", [])), None)
+        if isinstance(reply, str | int | float):
+            reply = [{"role": "assistant", "content": str(reply)}]
+        if not isinstance(reply, list) or not all(isinstance(each, dict) for each in reply):
+            raise InputError(
+                "it has nothing to learn from. End the conversation with an assistant turn, or "
+                "give text or messages as the answer or in a `completion` column."
+            )
+        messages += reply
+    messages = normalise(messages)
+    if not any(message["role"] == "assistant" for message in messages[1:]):
+        raise InputError("it has nothing to learn from: no turn is the assistant's.")
+    return messages
 
 
-def _through_end_of_turn(chat: Chat, text: str) -> str:
-    """Many templates put a newline after the closing token, which a model never gets to write."""
+def _through_reply(chat: Chat, before: list[Message], reply: Message, tools: Tools) -> str:
+    text = chat.text([*before, reply], tools, generating=False)
+    # Some templates drop the reasoning even of the last turn, which is the very thing to learn.
+    reasoning = re.search(r"<think>(.*?)</think>", reply["content"], re.DOTALL)
+    if (
+        reasoning
+        and reasoning[1].strip() not in text[len(chat.text(before, tools, generating=False)) :]
+    ):
+        marked = chat.text([*before, reply | {"content": _PLACEHOLDER}], tools, generating=False)
+        text = marked.replace(_PLACEHOLDER, reply["content"])
+    # Many put a newline after the closing token, which a model never gets to write.
     closers = tuple(token.content for token in chat.tokenizer.added_tokens_decoder.values())
     return text.rstrip() if text.rstrip().endswith(closers) else text
 

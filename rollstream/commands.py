@@ -6,7 +6,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
 
 import msgspec
@@ -15,7 +15,8 @@ from learner.checkpoints import Checkpoints
 from pipeline.backlog import Backlog
 from pipeline.sources import read_records, read_rows, source_name, to_row
 from pipeline.sources.columns import PROMPTS, find
-from rollout.rewards import RewardPool
+from pipeline.store import Store, reach
+from rollout.rewards import RewardPool, warn_of_idle_parts
 from rollstream.dashboard import serving
 from schemas.config import Config
 from schemas.data import DataConfig
@@ -24,9 +25,8 @@ from schemas.loading import load_config
 from schemas.messages import Reply
 from workers import checks, console, exporting, intake, launch, process
 from workers.audit import audit as audit_run
-from workers.evaluations import EVAL_FILE
 from workers.offline_eval import evaluate_model
-from workers.records import read_lines
+from workers.records import EVAL_FILE, read_lines
 from workers.sft import sft as train_supervised
 from workers.status import status_of
 
@@ -98,8 +98,9 @@ async def sft(config: Config, arguments: Namespace) -> int:
     return _report_end(config, await train_supervised(config))
 
 
-async def evaluate(config: Config, arguments: Namespace) -> None:
-    _print_json(await evaluate_model(config, arguments.checkpoint))
+async def evaluate(config: Config, arguments: Namespace) -> int:
+    _print_json(result := await evaluate_model(config, arguments.checkpoint))
+    return 0 if result["prompts"] else 1
 
 
 async def export(config: Config, arguments: Namespace) -> None:
@@ -131,6 +132,7 @@ async def serve(config: Config, arguments: Namespace) -> None:
 
 async def worker(config: Config, arguments: Namespace) -> None:
     config = launch.attached(config)
+    await reach(config.redis.url)
     (config.folder / "logs").mkdir(parents=True, exist_ok=True)
     process.log_to(
         logging.FileHandler(config.folder / "logs" / f"{arguments.role}{launch.log_suffix()}.log")
@@ -195,9 +197,7 @@ async def status(config: Config, arguments: Namespace) -> None:
 
 
 async def audit(config: Config, arguments: Namespace) -> int:
-    if not config.redis.url and not config.folder.exists():
-        raise InputError(f"There is no run in {config.folder}.")
-    async with intake.open_run(config) as store:
+    async with _existing_run(config) as store:
         found = await audit_run(config, store)
     if arguments.json:
         _print_json(found)
@@ -213,7 +213,7 @@ async def audit(config: Config, arguments: Namespace) -> int:
 
 
 async def requeue(config: Config, arguments: Namespace) -> None:
-    async with intake.open_run(config) as store:
+    async with _existing_run(config) as store:
         failures = await Backlog(store).failures()
         if unknown := set(arguments.tasks) - failures.keys():
             raise InputError(f"Not a failed task of this run: {', '.join(sorted(unknown))}.")
@@ -226,11 +226,14 @@ async def requeue(config: Config, arguments: Namespace) -> None:
 
 async def score(config: Config, arguments: Namespace) -> int:
     [source], failed = _from_here([arguments.file]), False
+    warn_of_idle_parts(config, source_name(source))
     async with RewardPool(config) as pool:
         for where, record in read_records(source):
             column = next((key for key in record if key.strip().lower() == "completion"), None)
-            if column is None or not isinstance(completion := record.pop(column) or "", str):
-                raise InputError(f'{where}: expected a "completion" column with text.')
+            completion = record.pop(column) if column else {}
+            if isinstance(completion, list | dict):
+                raise InputError(f'{where}: expected a "completion" column with plain text.')
+            completion = "" if completion is None else str(completion)
             if find(record, (config.data.prompt_column, *PROMPTS)) is None:
                 record[config.data.prompt_column or "prompt"] = "(no prompt)"
             row = to_row(record, config.data, source_name(source), where)
@@ -240,6 +243,12 @@ async def score(config: Config, arguments: Namespace) -> int:
                 failed = True
                 _print_json({"reward": None, "error": f"{where}: {error}"})
     return int(failed)
+
+
+def _existing_run(config: Config) -> AbstractAsyncContextManager[Store]:
+    if not config.redis.url and not config.folder.exists():
+        raise InputError(f"There is no run in {config.folder}.")
+    return intake.open_run(config)
 
 
 def _from_here(sources: list[str]) -> list[str]:

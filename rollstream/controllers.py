@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from pipeline.commands import Command, Item
 from pipeline.sources import to_rows
 from rollout.chat import Chat
+from rollout.rewards import warn_of_idle_parts
 from rollout.workflows.loading import load_workflow, users_workflow
 from rollstream.runs import ConfigLike, Rows, as_config
 from schemas.errors import InputError
@@ -58,7 +59,12 @@ class RolloutController(_Controller):
         self._client = self._control.sampler.client
 
     def submit(
-        self, rows: Rows, workflow: str | Callable[..., Any] | None = None, **kwargs: Any
+        self,
+        rows: Rows,
+        workflow: str | Callable[..., Any] | None = None,
+        *,
+        source: str = "default",
+        **kwargs: Any,
     ) -> int:
         """Start a group for each row, and return how many. It does not wait for them.
 
@@ -69,9 +75,12 @@ class RolloutController(_Controller):
             sampler.workflow = users_workflow(workflow, kwargs, repr(workflow))
         elif workflow or kwargs:
             name = workflow or config.rollout.workflow
+            if name == config.rollout.workflow:
+                kwargs = config.rollout.workflow_kwargs | kwargs
             settings = replace(config.rollout, workflow=name, workflow_kwargs=kwargs)
             sampler.workflow = load_workflow(settings.relative_to(Path.cwd()))
-        checked = list(to_rows(rows, config.data))
+        checked = list(to_rows(rows, config.data, source))
+        warn_of_idle_parts(config, source)
         self._portal.call(self._control.submit, checked, sampler)
         return len(checked)
 
@@ -144,23 +153,28 @@ class TrainController(_Controller):
             raise InputError(
                 f"A batch is either rows, or rollouts with replies.{''.join(errors[:1])}"
             )
-        for number, row in enumerate(to_rows(rows, config.data) if rows else (), 1):
+        for number, row in enumerate(
+            to_rows(rows, config.data, keep_reply=True) if rows else (), 1
+        ):
             items += examples_of(config, self._chat, row, f"Row {number}")
-        return self._call(Command("forward_backward"), items)
+        failed = sum(isinstance(each, Rollout) and bool(each.error) for each in given)
+        return self._call(Command("forward_backward"), items) | {"failed_groups": failed}
 
     def optim_step(self, lr: float | None = None) -> dict[str, Any]:
-        """Clip the accumulated gradient, update the weights and clear it. Default: `learner.lr`."""
+        """Clip the accumulated gradient, update the weights and clear it. `lr` beats the config."""
         return self._call(Command("optim_step", lr=lr))
 
     def publish(self) -> int:
         """Send the weights to the servers, also in mid-reply. Returns the version, once served."""
+        if not self._control.serves:
+            raise InputError("There is no server to publish to. Use TrainController(rollouts).")
         return int(self._portal.call(self._control.publish))
 
     def save(self, folder: str | Path) -> None:
         """Write the model for `from_pretrained`, into a new folder or over an earlier model."""
         path = Path(folder).absolute()
-        if path.exists() and not (path / "config.json").exists() and any(path.iterdir()):
-            raise InputError(f"{path} holds something other than a model. Name a new folder.")
+        if path.exists() and not _is_replaceable(path, self._session.config.model.path):
+            raise InputError(f"{path} holds more than a saved model. Name a new folder.")
         self._call(Command("save", str(path)))
 
     def save_state(self, folder: str | Path) -> None:
@@ -178,3 +192,11 @@ class TrainController(_Controller):
 
     def _call(self, command: Command, items: Iterable[Item] = ()) -> dict[str, Any]:
         return dict(self._portal.call(self._control.call, command, items))
+
+
+def _is_replaceable(folder: Path, base_model: str) -> bool:
+    if not folder.is_dir() or folder.resolve() == Path(base_model).resolve():
+        return False
+    endings = {path.suffix for path in folder.iterdir()}
+    ours = {".safetensors", ".json", ".jinja", ".txt", ".model"}
+    return not endings or (".safetensors" in endings and endings <= ours)

@@ -118,6 +118,11 @@ class InferenceConfig(Section, frozen=True):
     sync_timeout: Positive = 120.0
     """Seconds that one weight update may take."""
 
+    @property
+    def is_local(self) -> bool:
+        """Whether every server is sure to be on this machine."""
+        return self.host in ("127.0.0.1", "localhost") and not self.urls
+
 
 class RedisConfig(Section, frozen=True):
     """The queue."""

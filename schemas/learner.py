@@ -120,6 +120,11 @@ class LearnerConfig(Section, frozen=True):
                 'or name your own as "file.py:function"'
             )
 
+    @property
+    def window(self) -> int:
+        """Groups that may be admitted beyond those that the served weights were trained on."""
+        return (self.run_ahead + 1) * self.groups_per_step
+
     def relative_to(self, folder: Path) -> Self:
         """This section with its paths made absolute."""
         reference = self.reference_model

@@ -186,6 +186,9 @@ def _check_values(config: Config, path: Path) -> None:
         "learner.nodes above 1 needs learner.rendezvous, as host:port": learner.nodes == 1
         or bool(re.fullmatch(r".+:\d+", learner.rendezvous)),
         "learner.lora_rank must be at most 512, which is vLLM's limit": learner.lora_rank <= 512,
+        "learner.dual_clip needs the loss ppo, gspo, decoupled_ppo or your own": not (
+            learner.dual_clip and learner.loss in ("dppo", "cispo", "sft")
+        ),
         "learner.node_rank must be below learner.nodes": learner.node_rank < learner.nodes,
         "redis.url must start with redis://, rediss:// or unix://": not config.redis.url
         or config.redis.url.startswith(("redis://", "rediss://", "unix://")),

@@ -46,11 +46,11 @@ class RolloutConfig(Section, frozen=True):
     concurrency: Count = 512
     """Most groups that one worker has in flight."""
     request_timeout: Positive = 1800.0
-    """Seconds after which a request is abandoned and sent again."""
+    """Seconds after which a request is sent again, with twice as long to take."""
     retries: Natural = 2
     """Times that a healthy server may fail or time out on one request before its task fails."""
-    max_failure_streak: Count = 64
-    """Failed tasks in a row that stop the run."""
+    max_failure_streak: Count | None = None
+    """Failed tasks in a row that stop the run. Default: 4 times the groups that may be admitted."""
 
     def relative_to(self, folder: Path) -> Self:
         """This section with its paths made absolute."""

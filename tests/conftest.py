@@ -13,6 +13,16 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ.pop("ROLLSTREAM_REDIS_URL", None)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture stay in one of pytest-xdist's processes."""
+    for item in items:
+        if item.path.stem in ("test_contract", "test_syncer"):
+            item.add_marker(pytest.mark.xdist_group("servers"))
+        elif "run_of" not in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("tiny-model"))

@@ -5,24 +5,26 @@ from collections import Counter
 from collections.abc import AsyncIterator
 
 from learner.checkpoints import Checkpoints
+from learner.schedule import learning_rate
 from pipeline.registry import Registry
 from pipeline.sources import read_rows
 from pipeline.store import connect
 from rollout.chat import Chat, tools_of
 from rollout.control import ControlError, ServerControl, control_session
 from rollout.groups import check_workflow
+from rollout.model_files import inspect_model
 from rollout.rewards import RewardPool
-from schemas.config import Config
+from schemas.config import Config, ModelConfig
 from schemas.errors import InputError, TaskError
 from schemas.imports import load
 from schemas.loading import concerns, without_password
 from schemas.messages import Reply, Row
-from workers import resume
+from workers import intake, resume
 from workers.launch import plan
 from workers.local_redis import live_url, redis_program
 from workers.sampling import import_transformers_without_torch
 from workers.servers import vllm_executable
-from workers.syncer import addresses
+from workers.syncer import base_url
 
 SAMPLE = 200
 
@@ -52,10 +54,14 @@ class _Checks:
         checkpoint = Checkpoints(self.settings.folder).latest()
         if checkpoint:
             resume.refuse_changes(self.settings, checkpoint, checkpoint.kind)
-        if ":" in self.settings.learner.loss:
-            load(self.settings.learner.loss, "learner.loss")
+        learner = self.settings.learner
+        learning_rate(self.settings, step=1)
+        if ":" in learner.loss:
+            load(learner.loss, "learner.loss")
+        if learner.reference_model:
+            inspect_model(ModelConfig(path=learner.reference_model), "learner.reference_model")
         yield "ok", f"resumes from step {checkpoint.step}" if checkpoint else "a new run"
-        for concern in concerns(self.settings):
+        for concern in (*concerns(self.settings), *intake.concerns(self.settings)):
             yield "warning", concern
 
     async def model(self) -> AsyncIterator[tuple[str, str]]:
@@ -124,8 +130,8 @@ class _Checks:
             program = inference.engine == "vllm" and vllm_executable(self.settings)
             yield "ok", f"`train` starts {program or 'the embedded server'}"
         async with control_session() as http:
-            for url in [each for name in inference.urls for each in await addresses(name)]:
-                control = ServerControl(http, url)
+            for url in inference.urls:
+                control = ServerControl(http, base_url(url))
                 try:
                     async with asyncio.timeout(30):
                         await control.check_protocol(model.name, model.max_length or 0)

@@ -64,12 +64,15 @@ class Child:
                 start_new_session=True,
             )
         try:
-            while self._tether.poll() is None and not (tree := self.tree()):
+            while self._tether.poll() is None and not self.pid:
                 await asyncio.sleep(0.01)
+                with suppress(psutil.Error, OSError, IndexError):
+                    group = os.getpgid(psutil.Process(self._tether.pid).children()[0].pid)
+                    self.pid = group if group != self._tether.pid else 0
         except BaseException:
             await self.__aexit__()
             raise
-        self.pid = self._tether.pid if self._tether.returncode is not None else tree[0].pid
+        self.pid = self.pid or self._tether.pid
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -89,7 +92,6 @@ class Child:
         self._scratch.cleanup()
 
     def tree(self) -> list[psutil.Process]:
-        """The child, then its descendants."""
         with suppress(psutil.Error):
             if self._tether.poll() is None:
                 return psutil.Process(self._tether.pid).children(recursive=True)

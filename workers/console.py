@@ -12,9 +12,8 @@ from tqdm import tqdm
 
 from pipeline.store import Store
 from schemas.config import Config
-from workers.evaluations import EVAL_FILE
 from workers.process import printable
-from workers.records import read_lines
+from workers.records import EVAL_FILE, read_lines
 from workers.status import live_status
 
 _WARNING = re.compile(r"\d{4}-\d\d-\d\d [\d:,]+ WARNING (.*)")

@@ -7,12 +7,12 @@ from typing import Any
 from learner.batch import prepare, prepare_supervised
 from pipeline.commands import Command, Commands, Example
 from pipeline.log import Log
-from pipeline.store import Store, connect
+from pipeline.store import Store
 from schemas import stats
 from schemas.config import Config
 from schemas.errors import RollstreamError
 from schemas.messages import Label
-from workers.process import background
+from workers.process import background, join
 from workers.training import Training
 
 
@@ -64,6 +64,8 @@ class Controlled:
             batch = prepare_supervised(examples, *layout)
         else:
             batch = prepare(items, self.version, *layout)
+            if batch.metrics["stale_tokens"] and not batch.metrics["trained_tokens"]:
+                return {"error": "Every token in the batch is older than learner.max_staleness."}
         result = await self.training.call("forward_backward", shares=batch.shares)
         return dict(batch.metrics | result | {"stats": stats.means([result.get("stats", {})])})
 
@@ -73,7 +75,7 @@ async def main(config: Config) -> None:
     if os.environ.get("RANK", "0") != "0":
         return await training.on_thread(training.ranks.follow)
     async with (
-        connect(config.redis.url, config.run.name, config.redis.timeout) as store,
+        join(config) as store,
         background(training.keep_ranks_waiting()),
     ):
         await Controlled(config, store, training).run()

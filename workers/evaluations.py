@@ -8,9 +8,7 @@ from schemas.config import Config
 from schemas.messages import Label
 from workers.children import Child, role_command, role_environment
 from workers.process import cancel, race
-from workers.records import read_lines
-
-EVAL_FILE = "eval.jsonl"
+from workers.records import EVAL_FILE, read_lines
 
 log = logging.getLogger(__name__)
 

@@ -15,14 +15,14 @@ from msgspec.structs import replace
 
 from pipeline.registry import Registry
 from pipeline.sources import read_rows
-from pipeline.store import Store, connect
+from pipeline.store import Store
 from rollout.groups import GroupSampler
 from rollout.routing import Router
 from schemas.config import Config, EvalConfig
 from schemas.errors import TaskError
 from schemas.messages import NOT_SAMPLED, Label, Row, Task
-from workers.evaluations import EVAL_FILE
-from workers.process import background
+from workers.process import background, join
+from workers.records import EVAL_FILE
 from workers.sampling import import_transformers_without_torch, open_sampler
 
 log = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ async def main(config: Config, label_text: str) -> None:
     import_transformers_without_torch()
     label = Label.parse(label_text)
     async with (
-        connect(config.redis.url, config.run.name, config.redis.timeout) as store,
+        join(config) as store,
         open_sampler(for_evaluation(config), store) as sampler,
         background(_follow_servers(store, sampler.client.router, label)),
     ):

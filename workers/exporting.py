@@ -29,13 +29,17 @@ async def export(config: Config, wanted: str | None, output: Path, *, adapter: b
     """Returns the checkpoint's step."""
     folder, checkpoint = find_checkpoint(config, wanted)
     config = resume.for_replay(config, checkpoint)
-    resume.refuse_changes(config, checkpoint, checkpoint.kind, sections=["model"])
+    for key, old, _ in resume.changes(config, checkpoint):
+        if key in ("model.path", "model.revision"):
+            raise InputError(f"{folder} was trained with {key} = {old!r}. Set that to read it.")
     if adapter and not config.learner.lora_rank:
         raise InputError(f"{folder} was trained without LoRA, so it has no adapter.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} exists already. Name a new or an empty folder.")
     # Nothing is trained, so neither the user's loss nor a reference model need be at hand.
-    learner = replace(config.learner, loss="dppo", kl_coef=0, dual_clip=None)
+    learner = replace(
+        config.learner, loss="dppo", kl_coef=0, dual_clip=None, lr_schedule="constant"
+    )
     config = replace(config, learner=learner, model=replace(config.model, dtype="float32"))
     source = str(folder) if checkpoint.step else ""
     command = role_command("exporting", source, str(output), "adapter" if adapter else "model")

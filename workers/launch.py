@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from learner.checkpoints import Checkpoints
 from learner.snapshots import snapshot_folder
 from pipeline.registry import Registry
-from pipeline.sources import read_rows, source_name
+from pipeline.sources import read_rows
 from pipeline.spool import Spool
 from pipeline.store import Store, connect, reach
 from rollout.model_files import inspect_model
@@ -83,10 +83,9 @@ async def train(
         if fresh:
             await archive(config)
         await stack.enter_async_context(_owning_folder(config, placement))
-        stop = stopper()
         supervisor = await stack.enter_async_context(Supervisor(config.run, config.folder / "logs"))
         redis = None if config.redis.url else await _start_redis(config, supervisor, stack)
-        config = attached(placement.config)
+        stop, config = stopper(), attached(placement.config)
         placement = Placement(config, placement.learner_gpus, placement.replicas)
         store = await stack.enter_async_context(_connected(config))
         learner = services.LearnerService(placement, store, data)
@@ -169,7 +168,7 @@ async def _supervise(
 async def _report_to_redis(supervisor: Supervisor, store: Store, leads: bool) -> None:
     """Returns when someone asks the run that this supervisor leads to stop."""
     while not ((counters := await store.counters()).get("stop") and leads):
-        supervisor.step = counters.get("version", 0)
+        supervisor.progress = counters.get("version", 0), counters.get("dropped", 0)
         while supervisor.restarted:
             await Registry(store).count_restart(supervisor.restarted.pop())
         await asyncio.sleep(0.5)
@@ -184,17 +183,7 @@ def _checked_data(config: Config) -> Iterator[Spool]:
     for _ in read_rows(config.data.eval, config.data):
         pass
     with intake.spooled(read_rows(config.data.train, config.data)) as data:
-        if config.data.train:
-            _check_source_names(config)
         yield data
-
-
-def _check_source_names(config: Config) -> None:
-    """Only a warning, since `enqueue` may yet bring a source of that name."""
-    known = {source_name(source) for source in config.data.train + config.data.eval}
-    named = {*config.data.weights, *(s for p in config.reward.parts.values() for s in p.sources)}
-    for name in sorted(named - known):
-        log.warning("No source is named %r. The sources are: %s.", name, ", ".join(sorted(known)))
 
 
 @asynccontextmanager
@@ -203,7 +192,7 @@ async def _owning_folder(config: Config, placement: Placement) -> AsyncIterator[
         if checkpoint := Checkpoints(config.folder).latest():
             resume.refuse_changes(config, checkpoint)
             log.info("Resuming %s from step %d.", config.folder, checkpoint.step)
-        for concern in concerns(config):
+        for concern in (*concerns(config), *intake.concerns(config)):
             log.warning("%s", concern)
         log.info("%s", placement)
         (config.folder / FINISHED_FILE).unlink(missing_ok=True)

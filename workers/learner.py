@@ -13,13 +13,13 @@ from learner.batch import Batch, is_usable, prepare
 from pipeline.batches import BatchReader, Cut
 from pipeline.log import newest_weights
 from pipeline.registry import Registry
-from pipeline.store import Store, connect
+from pipeline.store import Store
 from schemas.config import Config
 from schemas.messages import Label
 from workers import resume
 from workers.evaluations import Evaluations
 from workers.locks import only_one
-from workers.process import Heartbeat, background, cancel, on_signal, race
+from workers.process import Heartbeat, background, cancel, join, on_signal, race
 from workers.progress import Progress
 from workers.records import summarise
 from workers.status import EVALUATING, FINISHED_FILE, WAITING_FOR_BATCH
@@ -69,6 +69,7 @@ class Learner:
             await self._checkpoint(self.config)
             if self.stop.is_set():
                 return
+            self.symptoms.observe_end(self.progress.step)
             with self._doing("writing the model"):
                 await self.training.export(self.config.folder / "model")
             with self._doing(EVALUATING):
@@ -137,8 +138,8 @@ class Learner:
 
     async def _step(self, config: Config, ready: Ready, *, publish: bool) -> None:
         progress, (cut, batch) = self.progress, ready
-        step = progress.step + 1
-        recording = asyncio.to_thread(progress.records.write_entries, cut, step, config)
+        step, staleness = progress.step + 1, int(batch.metrics["staleness_max"]) if batch else 0
+        recording = asyncio.to_thread(progress.records.write_entries, cut, step, staleness, config)
         if batch is None:
             await recording
             return progress.advance(cut)
@@ -171,8 +172,7 @@ class Learner:
             await self.training.snapshot(self._label)
             if self.config.inference.sleep:
                 await self.training.call("release")
-            window = (settings.run_ahead + 1) * settings.groups_per_step
-            await self.log.publish(progress.step, progress.trained, window)
+            await self.log.publish(progress.step, progress.trained, settings.window)
         self.evaluations.start_if_due(self._label)
 
     async def _checkpoint(self, config: Config) -> None:
@@ -218,7 +218,7 @@ async def _lead(config: Config, store: Store, heartbeat: Heartbeat) -> None:
 
 
 async def main(config: Config) -> None:
-    async with connect(config.redis.url, config.run.name, config.redis.timeout) as store:
+    async with join(config) as store:
         heartbeat = Heartbeat(store, config.run.lease, "learner")
         async with background(heartbeat.run()):
             if os.environ.get("RANK", "0") == "0":

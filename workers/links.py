@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class Outgoing:
-    """The snapshot that is being sent. All servers share it, since there is one staged copy."""
+    """The snapshot that is being sent. Where it is staged, all servers share that one copy."""
 
     def __init__(self, store: Store, folder: Path, staging: "Staging | None") -> None:
         self.store = store
@@ -46,7 +46,11 @@ class Outgoing:
         """None until a version is published, and while the learner is writing the next one."""
         with ExitStack() as held:
             async with self._turn:
-                while (weights := await newest_weights(self.store)) != self._staged and self._users:
+                while (
+                    (weights := await newest_weights(self.store)) != self._staged
+                    and self._users
+                    and self.staging
+                ):
                     self._unused.clear()
                     await self._unused.wait()
                 snapshot = weights and held.enter_context(pinned(self.folder, weights.label))
@@ -139,7 +143,8 @@ class Link:
             await control.post("/wake_up?tags=kv_cache")
         await control.post("/resume")
         paused, adapter = time.monotonic() - began, self.config.adapter_name
-        if first:
+        # Only an idle server: on a busy one the probe would wait behind every other request.
+        if self._record.state == "down":
             await control.check_logprobs(adapter or self.config.model.name)
         self._connected = True
         await self._mark(

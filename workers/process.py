@@ -10,7 +10,7 @@ import socket
 import sys
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Coroutine
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +19,8 @@ import uvloop
 from redis.exceptions import RedisError
 
 from pipeline.registry import Registry
-from pipeline.store import Store, explain
+from pipeline.store import Store, connect, explain
+from schemas.config import Config
 from schemas.errors import InputError, RestartError, RollstreamError
 from schemas.messages import Process, Role
 
@@ -95,6 +96,11 @@ def _explained(error: BaseException) -> BaseException:
     if isinstance(error, PermissionError | NotADirectoryError | FileExistsError):
         return InputError(f"Cannot use {error.filename}: {error.strerror}.")
     return error
+
+
+def join(config: Config) -> AbstractAsyncContextManager[Store]:
+    """A role's connection. It may be starting again in the middle of an outage of Redis."""
+    return connect(config.redis.url, config.run.name, config.redis.timeout, may_be_down=True)
 
 
 def on_signal(*signals: signal.Signals) -> asyncio.Event:

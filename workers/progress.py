@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from learner.checkpoints import Checkpoint, Checkpoints, write_atomically
 from pipeline.batches import Cut
 from pipeline.log import START, Log
+from pipeline.registry import Registry
 from pipeline.store import Store
 from schemas.config import Config
 from workers import resume
@@ -43,6 +44,7 @@ class Progress:
         await store.refuse_eviction()
         self = cls(config, Log(store, await _next_incarnation(config, store)), saved)
         found = await self.log.begin(saved.run_id, saved.stamp)
+        await Registry(store).set_sampling(resume.sampling_of(config))
         records.rewind(saved)
         if found != "intact":
             history = read_history(records.history.read_bytes())
@@ -52,6 +54,7 @@ class Progress:
                 await self.log.rebuild(
                     {each.task_id: each.reason for each in history}, self.trained
                 )
+            records.forget_evaluations_after(saved.step)
             self.position = START
             await self._commit(config)
         return self

@@ -15,14 +15,14 @@ from typing import Any
 import msgspec
 import orjson
 
-from learner.batch import oldest_age
-from learner.checkpoints import HISTORY_FILE, Checkpoint, Checkpoints
+from learner.checkpoints import HISTORY_FILE, Checkpoint, Checkpoints, write_atomically
 from pipeline.batches import Cut, Outcome
 from schemas import stats
 from schemas.config import Config
 from schemas.messages import NOT_SAMPLED, Failure, Group, Segment, Trajectory
 
 METRICS_FILE = "metrics.jsonl"
+EVAL_FILE = "eval.jsonl"
 
 
 class Finished(msgspec.Struct, omit_defaults=True):
@@ -32,7 +32,7 @@ class Finished(msgspec.Struct, omit_defaults=True):
     outcome: Outcome
     step: int
     staleness: int | None = None
-    """Age of the oldest token that reached the loss."""
+    """Age of the oldest token that reached the loss in its step."""
     max_staleness: int | None = None
     reason: str = ""
 
@@ -78,15 +78,20 @@ class Records:
             elif path.exists():
                 os.truncate(path, min(size, path.stat().st_size))
 
-    def write_entries(self, cut: Cut, step: int, config: Config) -> None:
-        limit = config.learner.max_staleness
+    def forget_evaluations_after(self, step: int) -> None:
+        """For steps that will be trained anew on other batches, and not replayed."""
+        lines = read_lines(self.folder / EVAL_FILE)
+        if len(kept := [line for line in lines if line["step"] <= step]) < len(lines):
+            write_atomically(self.folder / EVAL_FILE, msgspec.json.Encoder().encode_lines(kept))
+
+    def write_entries(self, cut: Cut, step: int, staleness: int, config: Config) -> None:
         history = []
         for outcome, entry in cut.entries:
             line = Finished(entry.task_id, outcome, step)
             if isinstance(entry, Failure):
                 line.reason = entry.reason
             elif outcome == "trained":
-                line.staleness, line.max_staleness = oldest_age(entry, step - 1, limit), limit
+                line.staleness, line.max_staleness = staleness, config.learner.max_staleness
             if outcome != "requeued":
                 history.append(line)
         self._append(HISTORY_FILE, history)

@@ -1,7 +1,7 @@
 """Which settings a run may change when it resumes, and which ones a replay must use."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -39,24 +39,35 @@ def settings_of(config: Config) -> dict[str, Any]:
     return settings
 
 
-def refuse_changes(
-    config: Config, checkpoint: Checkpoint, kind: str = "train", sections: Iterable[str] = FIXED
-) -> None:
+def changes(config: Config, checkpoint: Checkpoint) -> Iterator[tuple[str, Any, Any]]:
+    """Each fixed setting that differs from the checkpoint's, with its old and new value."""
+    before, now = checkpoint.settings, settings_of(config)
+    for section, keys in FIXED.items():
+        for key in keys:
+            old, new = before[section].get(key, now[section][key]), now[section][key]
+            if old != new and not (key == "path" and _moved_together(before, now)):
+                yield f"{section}.{key}", old, new
+
+
+def refuse_changes(config: Config, checkpoint: Checkpoint, kind: str = "train") -> None:
     if checkpoint.kind != kind:
         raise InputError(
             f"{config.folder} belongs to `rollstream {checkpoint.kind}`. Choose another run.name "
             f"or run.dir, and set model.path to {config.folder / 'model'} to go on from it."
         )
-    before, now = checkpoint.settings, settings_of(config)
-    for section in sections:
-        for key in FIXED[section]:
-            old, new = before[section].get(key, now[section][key]), now[section][key]
-            if old == new or (key == "path" and _moved_together(before, now)):
-                continue
-            raise InputError(
-                f"{section}.{key} cannot change when a run resumes: it was {old!r:.200} and is "
-                f"now {new!r:.200}. Put it back, or start again with `train --fresh`."
-            )
+    for key, old, new in changes(config, checkpoint):
+        raise InputError(
+            f"{key} cannot change when a run resumes: it was {old!r:.200} and is now "
+            f"{new!r:.200}. Put it back, or start again with --fresh."
+        )
+
+
+def sampling_of(config: Config) -> dict[str, Any]:
+    """The fixed settings that rollout workers apply. Paths may differ between machines."""
+    settings = settings_of(config)
+    keys = [("rollout", key) for key in FIXED["rollout"]]
+    keys += [("model", "chat_template"), ("model", "chat_template_kwargs")]
+    return {f"{section}.{key}": settings[section][key] for section, key in keys}
 
 
 def _moved_together(before: dict[str, Any], now: dict[str, Any]) -> bool:

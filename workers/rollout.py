@@ -8,12 +8,14 @@ import signal
 from contextlib import suppress
 
 from pipeline.leases import MAX_LOST_ATTEMPTS, Lease, Leases
+from pipeline.registry import Registry
 from pipeline.store import Store
 from rollout.groups import GroupSampler
 from schemas import stats
 from schemas.config import Config
-from schemas.errors import TaskError
+from schemas.errors import InputError, TaskError
 from schemas.messages import Failure, Group, Row
+from workers import resume
 from workers.process import Heartbeat, background, cancel, join, on_signal, race
 from workers.sampling import import_transformers_without_torch, open_sampler
 
@@ -69,7 +71,21 @@ class RolloutWorker:
                 trajectory.segments = []
         return group
 
+    async def _refuse_other_settings(self) -> None:
+        """Once there is a server with weights, there has been a learner to say what it expects."""
+        registry, event = Registry(self.store), b"0"
+        while not any(server.weights for server in await registry.servers()):
+            event = await self.store.next_event(event, 5)
+        ours = resume.sampling_of(self.config)
+        for key, value in (await registry.sampling()).items():
+            if ours.get(key, value) != value:
+                raise InputError(
+                    f"{key} is {ours[key]!r:.200} for this worker and {value!r:.200} for the "
+                    "learner, which would train on the wrong distribution. Use the same config."
+                )
+
     async def _claim(self) -> None:
+        await self._refuse_other_settings()
         while True:
             self._wake.clear()
             room = 0 if self._draining else self.config.rollout.concurrency - len(self.held)

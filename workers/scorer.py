@@ -4,10 +4,9 @@ import logging
 import signal
 
 from pipeline.scoring import ScoringServer
-from pipeline.store import connect
 from rollout.rewards import RewardPool
 from schemas.config import Config
-from workers.process import Heartbeat, background, on_signal, race
+from workers.process import Heartbeat, background, join, on_signal, race
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +15,7 @@ async def main(config: Config) -> None:
     drain, stop = on_signal(signal.SIGTERM), on_signal(signal.SIGINT)
     lease = config.run.lease
     async with (
-        connect(config.redis.url, config.run.name, config.redis.timeout) as store,
+        join(config) as store,
         RewardPool(config) as pool,
     ):
         server = ScoringServer(store, pool.score, pool.capacity, lease)

@@ -6,6 +6,7 @@ import random
 import signal
 import time
 import uuid
+import zlib
 from array import array
 from collections import Counter
 
@@ -70,7 +71,9 @@ async def sft(config: Config) -> bool:
 def _conversations(config: Config) -> list[Conversation]:
     """Every epoch's conversations, in the order in which they are trained."""
     chat, rows, conversations = Chat(config.model), Counter[str](), []
-    for row in tqdm(read_rows(config.data.train, config.data), "Reading", delay=1, disable=None):
+    for row in tqdm(
+        read_rows(config.data.train, config.data, keep_reply=True), "Reading", delay=1, disable=None
+    ):
         rows[row.source] += 1
         examples = examples_of(config, chat, row, f"{row.source}, conversation {rows[row.source]}")
         conversations.append([(array("i", e.token_ids), bytes(e.loss_mask)) for e in examples])
@@ -82,6 +85,14 @@ def _conversations(config: Config) -> list[Conversation]:
     return ordered
 
 
+def _digest(conversations: list[Conversation]) -> str:
+    checksum = 0
+    for conversation in conversations:
+        for token_ids, _ in conversation:
+            checksum = zlib.crc32(token_ids, checksum)
+    return str(checksum)
+
+
 async def _train(
     config: Config, trainer: TrainControl, conversations: list[Conversation], saved: Checkpoint
 ) -> bool:
@@ -90,6 +101,11 @@ async def _train(
     starts = range(saved.trained, len(conversations), settings.groups_per_step)
     last = min(saved.step + len(starts), config.run.steps or 2**62)
     scheduled = replace(config, run=replace(config.run, steps=last))
+    if saved.step and saved.position != _digest(conversations[: saved.trained]):
+        raise InputError(
+            "The data, or its order, is not what this run has trained on so far. Put it back, or "
+            "start again with --fresh."
+        )
     if saved.step:
         log.info("Resuming %s from step %d.", config.folder, saved.step)
         await trainer.call(Command("load_state", str(checkpoints.path(saved.step))))
@@ -113,7 +129,11 @@ async def _train(
         if stopping or step == last or step % settings.checkpoint_every == 0:
             await trainer.call(Command("save_state", str(checkpoints.path(step))))
             saved = replace(
-                saved, step=step, trained=start + len(batch), file_sizes=records.sizes(step)
+                saved,
+                step=step,
+                trained=start + len(batch),
+                position=_digest(conversations[: start + len(batch)]),
+                file_sizes=records.sizes(step),
             )
             await asyncio.to_thread(
                 checkpoints.commit, saved, records.history, settings.keep_checkpoints

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import psutil
 
+from learner.checkpoints import Checkpoints
 from pipeline.backlog import Backlog
 from pipeline.registry import Registry
 from pipeline.store import Store, connect
@@ -13,6 +14,7 @@ from schemas.config import Config
 from schemas.messages import Process, Server
 from workers import symptoms
 from workers.local_redis import live_url
+from workers.locks import holder, lock_path
 from workers.records import METRICS_FILE, last_lines
 
 WAITING_FOR_BATCH = "waiting for a batch"
@@ -112,14 +114,17 @@ async def live_status(config: Config, store: Store) -> Status:
 
 
 def _at_rest(config: Config, status: Status) -> Status:
+    """For a run with no process on a queue, as SFT always is."""
     status.step = status.step or status.metrics.get("step", 0)
+    checkpoint = Checkpoints(config.folder).latest()
+    command = checkpoint.kind if checkpoint else "train"
     if (config.folder / FINISHED_FILE).exists():
         status.state = "finished"
+    elif holder(lock_path(config.folder, "supervisor")):
+        status.state = "running" if command == "sft" else "starting"
     else:
-        status.state, status.waiting_on = (
-            "stopped",
-            "`rollstream train`, which starts or resumes it",
-        )
+        status.state = "stopped"
+        status.waiting_on = f"`rollstream {command}`, which starts or resumes it"
     return status
 
 

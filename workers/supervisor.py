@@ -12,9 +12,6 @@ from schemas.errors import RestartError, RollstreamError
 from workers.children import Child
 from workers.process import cancel, race
 
-# A process that lived this long was not failing to start.
-SETTLED_SECONDS = 300
-
 log = logging.getLogger(__name__)
 
 
@@ -51,8 +48,8 @@ class Supervisor:
         self.settings = settings
         self.logs = logs
         self.log_suffix = log_suffix
-        self.step = 0
-        """Set by the owner. A new step shows that restarts are helping."""
+        self.progress: object = None
+        """Set by the owner. Any change in it shows that restarts are helping."""
         self.restarted: list[str] = []
         """The services that were restarted, for the owner to take and report."""
         self._children: dict[Service, Child] = {}
@@ -108,16 +105,15 @@ class Supervisor:
             self._outcome.set_exception(error)
 
     async def _keep(self, service: Service) -> None:
-        failures, step = 0, self.step
+        failures, progress = 0, self.progress
         while True:
-            began = time.monotonic()
             try:
                 return await self._run_once(service)
             except RestartError as error:
                 if service in self._stopping:
                     return
-                if self.step != step or time.monotonic() - began > SETTLED_SECONDS:
-                    failures, step = 0, self.step
+                if self.progress != progress:
+                    failures, progress = 0, self.progress
                 if (failures := failures + 1) > self.settings.max_restarts:
                     message = f"Giving up on {service.name} after {failures} failures. {error}"
                     raise RestartError(message) from None

@@ -94,6 +94,7 @@ class Symptoms:
         self.process = process
         self._replayed_until = order(replayed_until)
         self._failures = self._failure_streak = self._filtered_streak = 0
+        self._last_reason = ""
         self._history: deque[Metrics] = deque(maxlen=HISTORY)
         self._warned_at: dict[str, int] = {}
 
@@ -118,15 +119,28 @@ class Symptoms:
     def _observe_failure(self, failure: Failure) -> None:
         self._failures += 1
         self._failure_streak += 1
-        if self._failure_streak >= self.config.rollout.max_failure_streak:
-            raise RollstreamError(
-                f"{self._failure_streak} tasks in a row failed. The last: {failure.reason}\n"
-                "Once the cause is mended, `rollstream requeue` gives them another attempt."
-            )
+        self._last_reason = failure.reason
+        # Bad rows fail at once, so all that were admitted beside slow, good ones come in a row.
+        limit = self.config.rollout.max_failure_streak or max(64, 4 * self.config.learner.window)
+        if self._failure_streak >= limit:
+            raise self._too_many_failures()
         if _is_power_of_two(self._failures):
             log.warning(
                 "Task %s failed (%d so far): %s", failure.task_id, self._failures, failure.reason
             )
+
+    def _too_many_failures(self) -> RollstreamError:
+        return RollstreamError(
+            f"{self._failure_streak} tasks in a row failed. The last: {self._last_reason}\n"
+            "Once the cause is mended, `rollstream requeue` gives them another attempt."
+        )
+
+    def observe_end(self, step: int) -> None:
+        if not step and self._failure_streak:
+            raise self._too_many_failures()
+        if not step:
+            cause = f" Its groups were filtered. {WHY_FILTERED}" if self._filtered_streak else ""
+            log.warning("The data ended before the first step, so nothing was trained.%s", cause)
 
     def observe_step(self, metrics: Metrics) -> None:
         step = metrics["step"]

@@ -1,6 +1,7 @@
 """The syncer: finds the run's servers and gives each published version to all of them."""
 
 import asyncio
+import logging
 import signal
 import socket
 import time
@@ -11,7 +12,7 @@ import aiohttp
 from learner.snapshots import snapshot_folder
 from pipeline.log import newest_weights
 from pipeline.registry import Registry
-from pipeline.store import Store, connect
+from pipeline.store import Store
 from rollout.control import ServerControl, control_session
 from schemas.config import Config
 from schemas.errors import RollstreamError
@@ -24,7 +25,9 @@ from workers.deliveries import (
 )
 from workers.links import POLL_SECONDS, Link, Outgoing
 from workers.locks import only_one
-from workers.process import Heartbeat, background, cancel, on_signal, race
+from workers.process import Heartbeat, background, cancel, join, on_signal, race
+
+log = logging.getLogger(__name__)
 
 
 class Syncer:
@@ -48,7 +51,8 @@ class Syncer:
 
     async def run(self) -> None:
         event, wanted = b"0", None
-        async with asyncio.TaskGroup() as self._tasks, background(self._resolve_urls()):
+        await self._resolve_urls()
+        async with asyncio.TaskGroup() as self._tasks, background(self._keep_resolving()):
             while True:
                 await self._follow_servers()
                 counters = await self.store.counters()
@@ -98,24 +102,34 @@ class Syncer:
         return BroadcastDelivery(control, self.staging, self.transport, timeout)
 
     async def _resolve_urls(self) -> None:
-        while True:
-            for url in self.config.inference.urls:
+        for url in self.config.inference.urls:
+            try:
                 self._resolved[url] = await addresses(url)
+            except OSError as error:
+                # Earlier addresses stay. A link to the bare name would be a second to one server.
+                if url not in self._resolved:
+                    log.warning("Cannot resolve %s yet: %s", url, error)
+                    self._resolved[url] = set()
+
+    async def _keep_resolving(self) -> None:
+        while True:
             await asyncio.sleep(2 * POLL_SECONDS)
+            await self._resolve_urls()
+
+
+def base_url(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1")
 
 
 async def addresses(url: str) -> set[str]:
     """A URL for each address of the host. With TLS the name stays, as the certificate needs it."""
-    url = url.rstrip("/").removesuffix("/v1")
+    url = base_url(url)
     parts = urlsplit(url)
     if parts.scheme == "https":
         return {url}
-    try:
-        found = await asyncio.get_running_loop().getaddrinfo(
-            parts.hostname, parts.port or 80, family=socket.AF_INET, type=socket.SOCK_STREAM
-        )
-    except OSError:
-        return {url}  # Its link then shows the error in `status`.
+    found = await asyncio.get_running_loop().getaddrinfo(
+        parts.hostname, parts.port or 80, family=socket.AF_INET, type=socket.SOCK_STREAM
+    )
     return {parts._replace(netloc=f"{each[4][0]!s}:{each[4][1]!s}").geturl() for each in found}
 
 
@@ -123,7 +137,7 @@ async def main(config: Config) -> None:
     stop = on_signal(signal.SIGTERM, signal.SIGINT)
     async with (
         only_one(config.folder, "syncer"),
-        connect(config.redis.url, config.run.name, config.redis.timeout) as store,
+        join(config) as store,
         control_session() as http,
     ):
         syncer = Syncer(config, store, http)

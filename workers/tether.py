@@ -10,7 +10,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 
 PR_SET_PDEATHSIG = 1
 
@@ -23,25 +22,18 @@ def die_with_parent() -> None:
 
 def main(command: list[str]) -> int:
     try:
-        child = subprocess.Popen(command, start_new_session=True, preexec_fn=die_with_parent)
+        child = subprocess.Popen(command, process_group=0, preexec_fn=die_with_parent)
     except OSError as error:
         print(f"Cannot run {command[0]}: {error.strerror}.", file=sys.stderr)
         return 127
-
-    def kill_group() -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, signal.SIGKILL)
-
-    def kill_at_end_of_input() -> None:
-        with contextlib.suppress(OSError):
-            os.read(0, 1)
-        kill_group()
-
     for forwarded in (signal.SIGTERM, signal.SIGINT):
         signal.signal(forwarded, lambda number, _: child.send_signal(number))
-    threading.Thread(target=kill_at_end_of_input, daemon=True).start()
+    # A shell in the child's group, so that the group ends even if every Python process is killed.
+    guard = subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], process_group=child.pid)
     code = child.wait()
-    kill_group()
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, signal.SIGKILL)
+    guard.wait()
     return code if code >= 0 else 128 - code
 
 

@@ -45,8 +45,7 @@ class TrainControl:
 
     async def publish(self) -> int:
         version: int = (await self.call(Command("publish")))["version"]
-        if self.serves:
-            await self.session.guard(self._until_served(version))
+        await self.session.guard(self._until_served(version))
         return version
 
     async def _until_served(self, version: int) -> None:
@@ -64,6 +63,8 @@ class TrainControl:
 @asynccontextmanager
 async def control_training(session: Session, *, serves: bool) -> AsyncIterator[TrainControl]:
     """With `serves`, published weights go to the session's servers."""
+    if "incarnation" in await session.store.counters():
+        raise InputError("These servers have had a trainer. Start another RolloutController.")
     placement = session.placement
     started = [_Ranks(placement, "controlled"), *[services.syncer(placement)] * serves]
     session.supervisor.start(*started)

@@ -30,6 +30,7 @@ class Training:
             trainer.manifest,
             trainer.snapshot_name,
             trainer.snapshot_files,
+            remote=not config.inference.is_local,
         )
 
     @classmethod

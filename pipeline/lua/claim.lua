@@ -23,10 +23,11 @@ local function take(entry, lost)
 end
 
 open_prompts()
+local grace = redis.call('EXISTS', prefix .. 'grace') == 1
 for _, held in ipairs(redis.call('XPENDING', prompts, 'workers', 'IDLE', lease, '-', '+', 1000)) do
   local lost = held[4]
   local needed = lost > 0 and tonumber(ARGV[math.min(4 + lost, #ARGV)]) or 0
-  if #claimed < wanted and needed <= room then
+  if #claimed < wanted and needed <= room and (lost == 0 or not grace) then
     room = room - needed
     take(redis.call('XCLAIM', prompts, 'workers', worker, lease, held[1])[1], lost)
   end

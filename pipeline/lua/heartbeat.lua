@@ -9,7 +9,12 @@ if #ARGV > 0 then
   local changed = redis.call('HSET', processes, ARGV[1], ARGV[3]) == 1
   if lifetime > 0 then
     local alive = prefix .. 'alive:' .. ARGV[2]
-    changed = changed or redis.call('EXISTS', alive) == 0
+    local left = redis.call('PTTL', alive)
+    changed = changed or left < 0
+    -- A long silence may have been Redis's own. Workers then get time to renew their leases.
+    if ARGV[2] == 'scorer' and left < lifetime / 2 then
+      redis.call('SET', prefix .. 'grace', 1, 'PX', string.format('%d', math.ceil(lifetime / 2)))
+    end
     redis.call('SET', alive, 1, 'PX', ARGV[4])
   end
   if changed then announce() end

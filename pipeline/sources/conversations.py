@@ -9,15 +9,17 @@ from schemas.messages import Message
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def conversation(turns: list[Any], column: str, answer: Any) -> tuple[list[Message], Any]:
-    """(messages, answer). A closing assistant turn is the answer, so it leaves the prompt."""
+def conversation(
+    turns: list[Any], column: str, answer: Any, keep_reply: bool
+) -> tuple[list[Message], Any]:
+    """(messages, answer). A closing assistant turn is the answer, unless it is to be kept."""
     messages = []
     for number, turn in enumerate(turns, 1):
         try:
             messages.append(_message(turn))
         except InputError as error:
             raise InputError(f"{quoted(column)}, message {number}: {error}") from None
-    if messages[-1]["role"] == "assistant":
+    if messages[-1]["role"] == "assistant" and not keep_reply:
         last = messages.pop()
         reply = turns[-1] if last.get("tool_calls") else last["content"]
         if not messages or messages[-1]["role"] not in ("user", "tool"):

@@ -24,15 +24,22 @@ _BATCH = 128
 
 
 def read_rows(
-    sources: Sequence[str], config: DataConfig, on_invalid: OnInvalid = None
+    sources: Sequence[str],
+    config: DataConfig,
+    on_invalid: OnInvalid = None,
+    *,
+    keep_reply: bool = False,
 ) -> Iterator[Row]:
-    """The rows of each source in turn. A bad row raises, or goes to `on_invalid` and is skipped."""
+    """The rows of each source in turn. A bad row raises, or goes to `on_invalid` and is skipped.
+
+    `keep_reply` leaves a closing assistant turn in its conversation, for supervised training.
+    """
     check_sources(sources)
     named = (config.prompt_column, config.answer_column, *placeholders(config.prompt_template))
     known = {folded(name) for name in (*PROMPTS, *ANSWERS, *named)}
     for source in sources:
         records = _records(source, known)
-        yield from _rows(records, config, source_name(source), source, on_invalid)
+        yield from _rows(records, config, source_name(source), source, on_invalid, keep_reply)
 
 
 def to_rows(
@@ -40,11 +47,13 @@ def to_rows(
     config: DataConfig,
     source: str = "default",
     on_invalid: OnInvalid = None,
+    *,
+    keep_reply: bool = False,
 ) -> Iterator[Row]:
     """As `read_rows`, for mappings that are already in Python, such as a `datasets.Dataset`."""
     placeholders(config.prompt_template)
     source = printable(source)
-    return _rows(_numbered(records, source), config, source, source, on_invalid)
+    return _rows(_numbered(records, source), config, source, source, on_invalid, keep_reply)
 
 
 def read_records(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -61,14 +70,19 @@ def read_records(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _rows(
-    records: Records, config: DataConfig, name: str, source: str, on_invalid: OnInvalid
+    records: Records,
+    config: DataConfig,
+    name: str,
+    source: str,
+    on_invalid: OnInvalid,
+    keep_reply: bool,
 ) -> Iterator[Row]:
     row = first_error = None
     for where, record in records:
         try:
             if isinstance(record, InputError):
                 raise InputError(f"{where}: {record}")
-            row = to_row(record, config, name, where)
+            row = to_row(record, config, name, where, keep_reply)
         except InputError as error:
             if on_invalid is None:
                 raise

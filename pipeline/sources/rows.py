@@ -16,15 +16,17 @@ from schemas.messages import Message, Row
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
-def to_row(record: Mapping[str, Any], config: DataConfig, source: str, where: str) -> Row:
+def to_row(
+    record: Mapping[str, Any], config: DataConfig, source: str, where: str, keep_reply: bool = False
+) -> Row:
     """`source` is the source's name. `where` opens the message of any `InputError`."""
     try:
-        return _row(plain(record), config, source)
+        return _row(plain(record), config, source, keep_reply)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
 
 
-def _row(record: dict[str, Any], config: DataConfig, source: str) -> Row:
+def _row(record: dict[str, Any], config: DataConfig, source: str, keep_reply: bool) -> Row:
     asked = find(record, (config.prompt_column,) if config.prompt_column else PROMPTS)
     if asked is None and (config.prompt_column or not config.prompt_template):
         raise _not_found(record, "prompt", config.prompt_column)
@@ -44,7 +46,7 @@ def _row(record: dict[str, Any], config: DataConfig, source: str) -> Row:
     if asked and isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
         prompt = embedded(asked)
     if asked and isinstance(prompt, list) and prompt:
-        prompt, answer = conversation(prompt, asked.name, answer)
+        prompt, answer = conversation(prompt, asked.name, answer, keep_reply)
         if config.prompt_template:
             turn = _last_user_turn(prompt, asked.name)
             text = Field(asked.name, turn["content"])

@@ -1,6 +1,7 @@
 """Scores a group in child processes, and adds up the parts of its reward."""
 
 import asyncio
+import logging
 import math
 from typing import Self
 
@@ -14,6 +15,16 @@ from schemas.messages import Reply, Row, Score
 
 # Groups queued for each process, so that none idles while the next is fetched.
 _BACKLOG = 4
+
+
+def warn_of_idle_parts(config: Config, source: str) -> None:
+    """For rows whose source has a name that the user did not choose."""
+    parts = config.reward.parts.values()
+    if any(part.sources for part in parts) and not any(source in part.sources for part in parts):
+        logging.getLogger(__name__).warning(
+            "These rows are of the source %r, so the rewards that list sources are left out.",
+            source,
+        )
 
 
 class RewardPool:

@@ -9,8 +9,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from workers.evaluations import EVAL_FILE
-from workers.records import METRICS_FILE
+from workers.records import EVAL_FILE, METRICS_FILE
 from workers.sinks import Follower, scalars
 
 POINTS = 400

@@ -21,8 +21,7 @@ from rollstream.dashboard.tokens import TokenTexts
 from schemas.config import Config
 from schemas.errors import InputError, RollstreamError
 from schemas.loading import without_password
-from workers.evaluations import EVAL_FILE
-from workers.records import METRICS_FILE, last_line
+from workers.records import EVAL_FILE, METRICS_FILE, last_line
 from workers.status import FINISHED_FILE, Status, status_of
 
 T = TypeVar("T")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from learner.batch import advantages, is_usable, oldest_age, prepare
+from learner.batch import advantages, is_usable, prepare
 from learner.packing import ATTENTION_BUDGETS
 from schemas.learner import LearnerConfig
 from schemas.messages import NOT_SAMPLED
@@ -32,13 +32,14 @@ def micro_batches(groups, ranks=1, packs=True, **settings):
 )
 def test_group_is_judged_by_the_tokens_that_reach_the_loss(versions, usable, age):
     assert is_usable(sampled_at(*versions), 5, 2) is usable
-    assert oldest_age(sampled_at(*versions), 5, 2) == age
+    batch = prepare([sampled_at(*versions)], 5, LearnerConfig(max_staleness=2), 1, True)
+    assert batch.metrics["staleness_max"] == age
 
 
 def test_unsampled_tokens_are_not_taken_for_young_ones_at_version_zero():
     batch = prepare([sampled_at(0, NOT_SAMPLED, 0)], 0, LearnerConfig(), 1, True)
     assert (batch.metrics["trained_tokens"], batch.metrics["stale_tokens"]) == (2, 0)
-    assert oldest_age(sampled_at(0, NOT_SAMPLED), 0, 8) == 0
+    assert batch.metrics["staleness_max"] == 0
 
 
 def test_stale_tokens_are_masked_and_counted():

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from pipeline.leases import MAX_LOST_ATTEMPTS, Leases
 from pipeline.log import START
-from schemas.messages import Failure, Label, Server, Weights
+from schemas.messages import Failure, Label, Process, Server, Weights
 from tests.support.queues import SERVER, group, rows
 
 
@@ -71,6 +71,14 @@ async def test_reclaimed_task_is_logged_once(queue):
     assert not await other.commit(second, group(second.task))
     assert len(await queue.log.read(START)) == 1
     assert await queue.store.redis.xlen(queue.store.key("trajectories")) == 1
+
+
+async def test_after_a_silence_of_redis_holders_get_time_to_renew(queue):
+    await queue.open(tasks=1, window=1)
+    await queue.claim()
+    await queue.store.redis.delete(queue.store.key("alive:scorer"))
+    await queue.registry.beat(Process("scorer", 1, "host"), 3600)
+    assert (await thief(queue).claim(10)).leases == []
 
 
 async def test_a_live_lease_is_left_alone(queue):

@@ -113,6 +113,9 @@ def test_controllers_keep_finished_work_and_make_two_ranks_one_object(tmp_path, 
         assert trainer.forward_backward(fresh)["staleness_max"] == 0
         trainer.load_state(tmp_path / "state")
         assert trainer.forward_backward(rows)["loss"] == pytest.approx(loss)
+        for precious in (tmp_path, tiny_model):
+            with pytest.raises(rollstream.InputError, match="Name a new folder"):
+                trainer.save(precious)
         with pytest.raises(rollstream.InputError, match="Row 1: it has nothing to learn"):
             trainer.forward_backward([{"prompt": "1"}])
     assert set(psutil.Process().children(recursive=True)) <= before
@@ -142,7 +145,7 @@ def test_a_script_starts_feeds_steers_and_stops_a_run(tmp_path, tiny_model):
         rollstream.attach(config).stop()
         assert run.wait() is False and run.status().state == "stopped"
     assert [each["step"] for each in run.steps()] == list(range(1, run.status().step + 1))
-    with pytest.raises(rollstream.InputError, match="missing.jsonl"):
+    with pytest.raises(rollstream.InputError, match=r"missing\.jsonl"):
         rollstream.start(rollstream.load_config(config, ['data.train=["missing.jsonl"]']))
 
 

@@ -66,6 +66,14 @@ async def test_page_follows_a_run_from_before_its_first_step(browser, tmp_path):
         await expect(page.locator("#tiles b").first).to_have_text("0.5")
 
 
+async def test_page_follows_the_light_or_dark_scheme(browser, tmp_path):
+    async with opened(browser, Folder(tmp_path)) as page:
+        for scheme in ("light", "dark"):
+            await page.emulate_media(color_scheme=scheme)
+            colour = await page.evaluate("getComputedStyle(document.body).color")
+            assert (int(colour.partition("(")[2].split(",")[0]) > 128) == (scheme == "dark")
+
+
 async def test_groups_are_filtered_compared_and_coloured(browser, tmp_path):
     folder = Folder(tmp_path)
     folder.step(3, ("trained", group("rare", (0, 1, 0.5), source="code", reply="abc")))

@@ -48,6 +48,7 @@ class Queue:
         self.log = Log(self.store, self.log.incarnation + 1 if self.log else 1)
         self.reader = BatchReader(self.log, position)
         await self.registry.beat(Process("scorer", 1, "host"), 3600)
+        await self.store.redis.delete(self.store.key("grace"))
         return await self.log.begin("run", stamp)
 
     async def serve(self, version, trained, window):

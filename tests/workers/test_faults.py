@@ -115,9 +115,9 @@ def test_a_run_goes_on_after_redis_loses_everything_and_stops_clearly_when_it_is
     assert "1 lost" in report and "1 doubled" in report
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
 def test_memory_levels_off_over_500_steps_and_a_full_disk_spares_the_checkpoint(
-    tiny_run, redis_server
+    tiny_run, tiny_model, redis_server
 ):
     run = tiny_run(
         redis={"url": redis_server.url},
@@ -149,11 +149,13 @@ def test_memory_levels_off_over_500_steps_and_a_full_disk_spares_the_checkpoint(
     for before, after in zip(early["resident"], late["resident"], strict=True):
         assert after < 1.1 * before
 
-    (run.folder / "full").symlink_to("/dev/full")
-    (run.folder / "full").replace(run.folder / "metrics.jsonl")
+    # Room for its records, but not for the tensors of a checkpoint.
+    room = 2 * (tiny_model / "model.safetensors").stat().st_size + 200_000
+    psutil.Process(run.pids("learner")[0]).rlimit(psutil.RLIMIT_FSIZE, (room, room))
     output = run.finish(train, code=1)
     assert "The disk is full" in output and "Traceback" not in output
     assert len(list(run.folder.glob("checkpoints/*/state.json"))) == 2
+    assert "checkpoints/step-" in output and len(list(run.folder.glob("checkpoints/*"))) == 2
     assert run.audit()["trained"] >= 500
 
 

@@ -20,9 +20,10 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 NOTING_REWARD = """
 import os, time
 
-def parity(completion, answer):
-    with open(os.path.join(os.path.dirname(__file__), "scored"), "a") as file:
-        print(time.time(), file=file)
+def parity(completion, answer, source):
+    if source == "train":
+        with open(os.path.join(os.path.dirname(__file__), "scored"), "a") as file:
+            print(time.time(), file=file)
     return len(completion.split()) % 2
 """
 
@@ -140,6 +141,8 @@ def test_generation_overlaps_training_and_replies_span_versions(tiny_run, tmp_pa
     (tmp_path / "pipeline.py").write_text(NOTING_REWARD)
     run = tiny_run(
         run={"steps": 20, "save_rollouts": "tokens"},
+        data={"eval": [str(write_copy_task(tmp_path / f"{name}.jsonl", 3)) for name in "ab"]},
+        eval={"every": 1},
         reward={"fn": f"{tmp_path}/pipeline.py:parity"},
         rollout={"max_tokens": 60, "workers": 2},
         learner={"groups_per_step": 4, "lr": 1e-4},
@@ -153,6 +156,11 @@ def test_generation_overlaps_training_and_replies_span_versions(tiny_run, tmp_pa
     assert any(end - seconds < moment < end for end, seconds in ends for moment in scored)
     assert any(len(set(line["versions"]) - {-1}) > 1 for line in run.rollouts())
     assert run.log("syncer").count("has version 1.0 ") == 2
+    first, second, *_, last = run.evaluations()
+    assert (first["versions"], last["versions"]) == ([0, 0], [20, 20])
+    assert second["step"] == 1 < second["versions"][1], "training went on meanwhile"
+    assert "No evaluation at step 2" in run.log("learner")
+    assert {name: each["prompts"] for name, each in last["sources"].items()} == {"a": 3, "b": 3}
 
 
 def test_without_redis_server_a_run_waits_for_prompts_stops_on_ctrl_c_and_resumes(
@@ -176,6 +184,8 @@ def test_without_redis_server_a_run_waits_for_prompts_stops_on_ctrl_c_and_resume
     assert roles == {"redis", "server", "rollout", "scorer", "learner", "syncer"}
     assert "supervisor already" in run.call("train", code=2).stderr
     assert "supervisor already" in run.call("learner", code=2).stderr
+    stranger = run.call("worker rollout", set=["rollout.temperature=0.5"], code=2)
+    assert "rollout.temperature is 0.5 for this worker" in stranger.stderr
     train.send_signal(signal.SIGINT)
     output = run.finish(train, code=1)
     assert (
