@@ -59,7 +59,7 @@ services:
     entrypoint: [sh, /opt/rollstream/deploy/redis.sh]
     command: >-
       --bind 0.0.0.0 --port 6379 --dir /data --appendonly yes --save ""
-      --maxmemory-policy noeviction --lua-time-limit 600000
+      --maxmemory-policy noeviction --lua-time-limit 600000 --rdbcompression no
     environment:
       HOME: /data
       PUBLISHED_ADDRESS: 127.0.0.1:${REDIS_PORT:-6390}

@@ -13,6 +13,7 @@ import orjson
 import uvloop
 from aiohttp import web
 
+from benchmarks.workload import GROUP_SIZE
 from workers.sampling import allow_many_connections
 
 LABEL = "1.0"
@@ -28,21 +29,24 @@ def draw(tokens: int, vocabulary: int, uniform: bool, generator: random.Random) 
     return [int(FIRST_ORDINARY_TOKEN * spread ** generator.random()) for _ in range(tokens)]
 
 
-def reply(ids: list[int], generator: random.Random) -> bytes:
-    tokens = len(ids)
+def choice(index: int, ids: list[int], generator: random.Random) -> dict[str, object]:
     # vLLM writes each float32 with all the digits of the double that it widens to.
     logprobs = array("f", (-generator.expovariate(1) for _ in ids))
     sampled = [
         {"token_id": token, "logprob": logprob, "rank": 1}
         for token, logprob in zip(ids, logprobs, strict=True)
     ]
-    choice = dict.fromkeys(("stop_reason", "routed_experts", "sampling_mask")) | {
-        "index": 0,
+    return dict.fromkeys(("stop_reason", "routed_experts", "sampling_mask")) | {
+        "index": index,
         "finish_reason": "stop",
         "token_ids": ids,
-        "weight_versions": [{"version": LABEL, "start": 0, "end": tokens}],
+        "weight_versions": [{"version": LABEL, "start": 0, "end": len(ids)}],
         "logprobs": {"content": [each | {"top_logprobs": [each]} for each in sampled]},
     }
+
+
+def reply(texts: list[list[int]], generator: random.Random) -> bytes:
+    tokens = sum(map(len, texts))
     cached = {"cached_tokens": 0, "created_cache_tokens": None, "multimodal_tokens": None}
     usage = {"prompt_tokens": 128, "total_tokens": 128 + tokens, "completion_tokens": tokens}
     unused = (
@@ -57,7 +61,7 @@ def reply(ids: list[int], generator: random.Random) -> bytes:
             "usage": usage | {"prompt_tokens_details": cached, "completion_tokens_details": None},
             **dict.fromkeys(unused),
             "output_mode": "tokens",
-            "choices": [choice],
+            "choices": [choice(index, ids, generator) for index, ids in enumerate(texts)],
         }
     )
 
@@ -70,7 +74,11 @@ class InstantServer:
         shares = [0.5 + i / (DISTINCT_REPLIES - 1) for i in range(DISTINCT_REPLIES)]
         generator.shuffle(shares)
         texts = [draw(round(s * mean_tokens), vocabulary, uniform, generator) for s in shares]
-        self.replies = itertools.cycle([reply(ids, generator) for ids in texts])
+        groups = [
+            [texts[(first * GROUP_SIZE + i) % DISTINCT_REPLIES] for i in range(GROUP_SIZE)]
+            for first in range(DISTINCT_REPLIES)
+        ]
+        self.replies = itertools.cycle([reply(group, generator) for group in groups])
         self.hold = hold
         self.held = 0
         self.released = asyncio.Event()

@@ -67,7 +67,7 @@ CASES = {
     "prompts": Case(queued=100_000),
     "length": Case(reply_tokens=4000),
     "workers": Case(workers=10),
-    "in-flight": Case(run_ahead=15, hold=4096),
+    "in-flight": Case(reply_tokens=40, run_ahead=127, hold=4096),
     "uniform": Case(uniform=True),
 }
 TENFOLD = ("prompts", "length", "workers")
@@ -124,7 +124,11 @@ def write_config(folder: Path, case: Case, tokenizer: str) -> Config:
         "model": {"path": tokenizer},
         # Replies differ in length, so no group is filtered.
         "reward": {"fn": {"length": {"kwargs": {"limit": longest}}}},
-        "rollout": {"group_size": GROUP_SIZE, "max_tokens": longest},
+        "rollout": {
+            "group_size": GROUP_SIZE,
+            "max_tokens": longest,
+            "concurrency": max(512, case.hold),
+        },
         "learner": {"groups_per_step": GROUPS, "run_ahead": case.run_ahead, "max_staleness": 32},
     }
     (folder / "overhead.toml").write_text(tomli_w.dumps(tables))
@@ -209,7 +213,8 @@ def main() -> None:
             usual = rate
             result |= {"target": TARGET, "met": rate >= TARGET}
         elif usual:
-            result["cost_ratio"] = round(usual / rate, 2)
+            if CASES[name].hold == 0:
+                result["cost_ratio"] = round(usual / rate, 2)
             if name in TENFOLD:
                 result["met"] = usual / rate <= MOST_COST_RATIO
         print(json.dumps({"case": name} | result), flush=True)

@@ -67,21 +67,23 @@ async def generation_rate(
     groups = (config.learner.run_ahead + 1) * config.learner.groups_per_step
     tokens, generator = 0, random.Random(0)
 
-    async def reply(url: str, prompt: list[int]) -> None:
+    async def group(url: str, prompt: list[int]) -> None:
         nonlocal tokens
-        sampling = Sampling(config.rollout.max_tokens, seed=generator.getrandbits(48))
+        sampling = Sampling(
+            config.rollout.max_tokens, seed=generator.getrandbits(48), n=config.rollout.group_size
+        )
         request = encode_request(config.model.name, prompt, sampling, salt="alone")
         async with http.post(f"{url}/inference/v1/generate", data=request, headers=JSON) as answer:
             if answer.status == 503 and time.monotonic() >= deadline:
                 return
             answer.raise_for_status()
-            choice = decode_reply(await answer.read())
-        tokens += len(choice.token_ids)
+            choices = decode_reply(await answer.read())
+        tokens += sum(len(choice.token_ids) for choice in choices)
 
     async def keep_busy(url: str) -> None:
         while time.monotonic() < deadline:
             prompt = generator.choices(range(EOS + 1, vocabulary), k=PROMPT_TOKENS)
-            await asyncio.gather(*(reply(url, prompt) for _ in range(config.rollout.group_size)))
+            await group(url, prompt)
 
     async def abort(url: str) -> float:
         await asyncio.sleep(seconds)

@@ -43,6 +43,13 @@ class Registry:
         records = await self.store.redis.hvals(self.store.key("servers"))
         return [decode(record, Server) for record in records]
 
+    async def has_waking_server(self) -> bool:
+        """Whether any server holds its GPU's memory or is about to, as one that is starting is."""
+        servers = await self.servers()
+        quiet = {each.url for each in servers if each.state == "asleep" or each.failures}
+        known = [each.url for each in await self.processes() if each.role == "server"]
+        return not quiet.issuperset([*known, *(each.url for each in servers)])
+
     async def server(self, url: str) -> Server:
         record = await self.store.redis.hget(self.store.key("servers"), url)
         return decode(record, Server) if record else Server(url, "down")

@@ -1,8 +1,10 @@
 """Generation over any number of servers, through their updates, faults and deaths."""
 
 import asyncio
+import itertools
 import logging
-from typing import Any, Self
+from collections.abc import Coroutine, Iterable
+from typing import Any, Self, TypeVar
 
 import aiohttp
 from msgspec.structs import replace
@@ -28,6 +30,7 @@ JSON = {"Content-Type": "application/json"}
 # uvicorn closes a connection that has been idle for 5 seconds.
 KEEP_ALIVE = 3.0
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -76,7 +79,12 @@ class InferenceClient:
         self.router.finish_session(session)
 
     async def generate(self, token_ids: list[int], sampling: Sampling, session: str) -> Completion:
-        """Waits out any outage. Raises TaskError only for a fault of this request."""
+        return (await self.generate_many(token_ids, sampling, session))[0]
+
+    async def generate_many(
+        self, token_ids: list[int], sampling: Sampling, session: str
+    ) -> list[Completion]:
+        """`sampling.n` replies. Waits out any outage; TaskError is for this request's own fault."""
         room = self.max_length - len(token_ids)
         if room <= 0:
             raise TaskError(
@@ -84,23 +92,38 @@ class InferenceClient:
                 f"model.max_length = {self.max_length}."
             )
         budget = min(sampling.max_tokens, room)
-        completion = Completion()
-        faults = setbacks = 0
-        avoid = ""
-        while completion.finish_reason not in ("stop", "length"):
-            done = len(completion.token_ids)
-            if done >= budget:
+        completions = await self._ask(token_ids, replace(sampling, max_tokens=budget), session)
+
+        async def finish(index: int, completion: Completion) -> None:
+            while (
+                completion.finish_reason == "abort" and (done := len(completion.token_ids)) < budget
+            ):
+                seed = sampling.seed and derive_seed(sampling.seed, index, done)
+                rest = replace(sampling, max_tokens=budget - done, seed=seed, n=1)
+                [more] = await self._ask(token_ids + completion.token_ids, rest, session)
+                completion.extend(more)
+            if completion.finish_reason == "abort":
                 completion.finish_reason = "length"
-                break
+
+        if aborted := [each for each in enumerate(completions) if each[1].finish_reason == "abort"]:
+            await all_or_first_error(finish(*each) for each in aborted)
+        for completion in completions:
+            completion.text = self._text(completion)
+        return completions
+
+    async def _ask(self, prompt: list[int], sampling: Sampling, session: str) -> list[Completion]:
+        """One request, sent until some server gives it at least a token."""
+        faults, avoid = 0, ""
+        for setbacks in itertools.count():
             if setbacks:
                 await asyncio.sleep(min(0.02 * 2 ** min(setbacks, 6), 1.0))
-            seed = derive_seed(sampling.seed, done) if done and sampling.seed else sampling.seed
-            rest = replace(sampling, max_tokens=budget - done, seed=seed)
+            # It may only have been waiting its turn on a busy server.
+            timeout = self._settings.request_timeout * 2**faults
             try:
-                # It may only have been waiting its turn on a busy server.
-                timeout = self._settings.request_timeout * 2**faults
-                async with self.router.route(session, timeout, avoid) as server:
-                    await self._extend(completion, server, token_ids, rest)
+                async with self.router.route(session, sampling.n, timeout, avoid) as server:
+                    completions = await self._post(server, prompt, sampling)
+                if any(each.token_ids or each.finish_reason != "abort" for each in completions):
+                    break
             except (aiohttp.ClientError, UnknownWeights) as error:
                 avoid = server.url if setbacks else ""
                 if setbacks == 1:
@@ -111,21 +134,14 @@ class InferenceClient:
                 if faults > self._settings.retries:
                     cause = str(error) or "no reply within rollout.request_timeout"
                     raise TaskError(f"{server.url} failed {faults} times: {cause}") from None
-            setbacks = 0 if len(completion.token_ids) > done else setbacks + 1
-        completion.text = self._text(completion)
-        return completion
+        return completions
 
-    async def _extend(
-        self, completion: Completion, server: Server, prompt: list[int], sampling: Sampling
-    ) -> None:
+    async def _post(
+        self, server: Server, prompt: list[int], sampling: Sampling
+    ) -> list[Completion]:
         assert server.weights
         label = server.weights.label
-        request = encode_request(
-            server.adapter or self.model_name,
-            prompt + completion.token_ids,
-            sampling,
-            salt=str(label),
-        )
+        request = encode_request(server.adapter or self.model_name, prompt, sampling, str(label))
         url = server.url + "/inference/v1/generate"
         async with self._http.post(url, data=request, headers=JSON) as response:
             body = await response.read()
@@ -136,10 +152,11 @@ class InferenceClient:
             raise aiohttp.ClientError(error_text(body))
         if response.status != 200:
             raise _ServerFault(f"HTTP {response.status}: {error_text(body)}")
-        choice = decode_reply(body)
-        if choice.finish_reason not in ("stop", "length", "abort"):
-            raise _ServerFault(f"generation ended with {choice.finish_reason!r}")
-        completion.extend(choice, label)
+        choices = decode_reply(body)
+        reasons = [choice.finish_reason for choice in choices]
+        if len(reasons) != sampling.n or not {"stop", "length", "abort"}.issuperset(reasons):
+            raise _ServerFault(f"{sampling.n} replies were asked for, and it gave {reasons}")
+        return [Completion.of(choice, label) for choice in choices]
 
     async def _is_healthy(self, server: Server) -> bool:
         return self.router.is_ready(server.url) and await ServerControl(
@@ -152,3 +169,13 @@ class InferenceClient:
         if isinstance(stop, str) and stop in text:
             return text[: text.index(stop) + len(stop)]
         return text
+
+
+async def all_or_first_error(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first failure cancels the others."""
+    try:
+        async with asyncio.TaskGroup() as running:
+            tasks = [running.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]

@@ -80,7 +80,7 @@ class ServerControl:
         sampling = Sampling(max_tokens=8, top_k=1, ignore_eos=True)
         request = encode_request(model, [3], sampling, salt="probe")
         reply = await self._call("POST", "/inference/v1/generate", request)
-        logprobs = decode_reply(reply).checked_logprobs()
+        logprobs = decode_reply(reply)[0].checked_logprobs()
         # Not all of them: tied logits survive top-k together.
         if logprobs.count(0) <= len(logprobs) / 2:
             raise InputError(

@@ -1,15 +1,14 @@
 """From a task to its scored trajectories."""
 
-import asyncio
 import copy
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from msgspec.structs import replace
 
 from rollout.chat import tools_of
-from rollout.client import InferenceClient
+from rollout.client import InferenceClient, all_or_first_error
 from rollout.episode import Episode
 from rollout.wire import Sampling, derive_seed, packed
 from rollout.workflows.history import normalise
@@ -20,7 +19,9 @@ from schemas.errors import TaskError
 from schemas.messages import Reply, Row, Score, Segment, Task, Trajectory
 
 Scoring = Callable[[Row, list[Reply]], Awaitable[list[Score]]]
-T = TypeVar("T")
+
+# Replies in one request, which saves both ends CPU. vLLM takes at most its --max-num-seqs.
+MOST_AT_ONCE = 8
 
 
 def check_workflow(config: Config) -> None:
@@ -72,7 +73,16 @@ class GroupSampler:
         """The trajectories, and by their index the replies that need a score."""
         asked = row.prompt if isinstance(row.prompt, str) else normalise(row.prompt)
         prompt = self.client.render_chat_completion(asked, tools_of(row.extra))
-        completions = await _all(self.client.generate(prompt, each, session) for each in samplings)
+        # vLLM refuses several greedy replies in one request.
+        size = MOST_AT_ONCE if self.sampling.temperature else 1
+        requests = [
+            replace(samplings[i], n=len(samplings[i : i + size]))
+            for i in range(0, len(samplings), size)
+        ]
+        replies = await all_or_first_error(
+            self.client.generate_many(prompt, each, session) for each in requests
+        )
+        completions = [completion for reply in replies for completion in reply]
         prefix = packed("i", prompt)
         trajectories, unscored = [], {}
         for i, each in enumerate(completions):
@@ -93,7 +103,7 @@ class GroupSampler:
             with self.client.gateway.admit(episode):
                 return episode, await play(workflow, episode, columns)
 
-        played = await _all(map(play_one, samplings))
+        played = await all_or_first_error(map(play_one, samplings))
         _check_rewards_agree([outcome for _, outcome in played])
         trajectories, unscored = [], {}
         for i, (episode, outcome) in enumerate(played):
@@ -127,13 +137,3 @@ def _check_rewards_agree(outcomes: list[Outcome]) -> None:
             f"At a limit, the workflow raised {interruptions[0]} and so gave no reward. "
             "Catch that and return one."
         )
-
-
-async def _all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first failure cancels the others."""
-    try:
-        async with asyncio.TaskGroup() as running:
-            tasks = [running.create_task(coroutine) for coroutine in coroutines]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [task.result() for task in tasks]

@@ -46,9 +46,11 @@ class Router:
         self._homes.pop(session, None)
 
     @asynccontextmanager
-    async def route(self, session: str, timeout: float, avoid: str = "") -> AsyncIterator[Server]:
+    async def route(
+        self, session: str, load: int, timeout: float, avoid: str = ""
+    ) -> AsyncIterator[Server]:
         """A ready server, once there is one. TimeoutError if it goes down or takes too long."""
-        url = await self._choose(session, avoid)
+        url = await self._choose(session, load, avoid)
         try:
             async with asyncio.timeout(timeout) as deadline:
                 self._deadlines[url].add(deadline)
@@ -57,9 +59,9 @@ class Router:
                 finally:
                     self._deadlines[url].discard(deadline)
         finally:
-            self._load[url] -= 1
+            self._load[url] -= load
 
-    async def _choose(self, session: str, avoid: str) -> str:
+    async def _choose(self, session: str, load: int, avoid: str) -> str:
         """Returns a ready server's URL, with the request counted in its load."""
         states = {"ready", "updating"}
         while True:
@@ -72,15 +74,15 @@ class Router:
             if url not in urls:
                 url = min(urls, key=lambda url: (self._load[url], random.random()))
                 self._homes[session] = url
-            self._load[url] += 1
+            self._load[url] += load
             try:
                 await self._outwait_update(url)
             except asyncio.CancelledError:
-                self._load[url] -= 1
+                self._load[url] -= load
                 raise
             if self.is_ready(url):
                 return url
-            self._load[url] -= 1
+            self._load[url] -= load
             states = {"ready"}
 
     async def _outwait_update(self, url: str) -> None:

@@ -5,6 +5,7 @@ import struct
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import msgspec
 from msgspec import Struct
@@ -85,15 +86,15 @@ class Choice(Struct):
 
 
 class _Reply(Struct):
-    choices: tuple[Choice]
+    choices: list[Choice]
 
 
 _decode = msgspec.json.Decoder(_Reply).decode
 
 
-def decode_reply(body: bytes) -> Choice:
+def decode_reply(body: bytes) -> list[Choice]:
     try:
-        return _decode(body).choices[0]
+        return _decode(body).choices
     except msgspec.DecodeError as error:
         raise TaskError(f"The server's reply lacks sound tokens or logprobs: {error}") from None
 
@@ -121,8 +122,9 @@ class Completion:
     stop_reason: str | int | None = None
     text: str = ""
 
-    def extend(self, choice: Choice, confirmed: Label) -> None:
-        """Add a reply from a server that had at least the `confirmed` weights when it was asked."""
+    @classmethod
+    def of(cls, choice: Choice, confirmed: Label) -> Self:
+        """From a server that had at least the `confirmed` weights when it was asked."""
         versions = array("i")
         for span in choice.weight_versions or ():
             try:
@@ -134,7 +136,11 @@ class Completion:
             versions += array("i", [label.version]) * (span.end - span.start)
         if len(versions) != len(choice.token_ids):
             raise UnknownWeights("no label")
-        self.logprobs.frombytes(packed("f", choice.checked_logprobs()))
-        self.token_ids += choice.token_ids
-        self.versions += versions
-        self.finish_reason, self.stop_reason = choice.finish_reason, choice.stop_reason
+        logprobs = array("f", packed("f", choice.checked_logprobs()))
+        return cls(choice.token_ids, logprobs, versions, choice.finish_reason, choice.stop_reason)
+
+    def extend(self, rest: Self) -> None:
+        self.token_ids += rest.token_ids
+        self.logprobs += rest.logprobs
+        self.versions += rest.versions
+        self.finish_reason, self.stop_reason = rest.finish_reason, rest.stop_reason

@@ -161,8 +161,7 @@ class Learner:
         await self._outwait_evaluation()
         with self._doing("waiting for the servers to sleep", "wait"):
             await self.log.ask_servers_to_sleep()
-            registry = Registry(self.log.store)
-            while any(each.state in ("ready", "updating") for each in await registry.servers()):
+            while await Registry(self.log.store).has_waking_server():
                 await asyncio.sleep(0.02)
 
     async def _publish(self) -> None:

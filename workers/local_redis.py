@@ -26,6 +26,7 @@ port {port}
 requirepass {password}
 appendonly yes
 save ""
+rdbcompression no
 lua-time-limit 600000
 """
 

@@ -103,6 +103,8 @@ def syncer(placement: Placement) -> Service:
         "ipc": placement.server_gpus or placement.learner_gpus,
     }.get(placement.config.inference.transport, [])
     environment = _environment(placement, "syncer", gpus) | role_environment(placement.config)
+    # IPC handles of expandable segments are several times slower to open.
+    environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:False"
     return Service("syncer", role_command("syncer"), environment)
 
 

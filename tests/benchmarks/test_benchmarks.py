@@ -93,7 +93,7 @@ def test_both_modes_of_the_throughput_benchmark_have_a_valid_config(tmp_path):
 def test_one_worker_has_4096_requests_in_flight_and_every_token_is_packed():
     result = json.loads(benchmark("overhead", "--only", "in-flight", "--steps", 2))
     assert result["in_flight"] == 4096
-    assert result["tokens"] == pytest.approx(2 * 32 * 8 * 400, rel=0.02)
+    assert result["tokens"] == pytest.approx(2 * 32 * 8 * 40, rel=0.02)
     assert set(result["ns_per_token"]) == {"rollout", "scorer", "redis", "packing"}
 
 

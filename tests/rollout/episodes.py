@@ -83,6 +83,10 @@ class Script:
 
     async def _generate(self, http):
         request = await http.json()
+        choices = [self._choice(request) for _ in range(request["sampling_params"]["n"])]
+        return web.json_response({"choices": await asyncio.gather(*choices)})
+
+    async def _choice(self, request):
         params = request["sampling_params"]
         ids = self.replies[min(len(self.requests), len(self.replies) - 1)][: params["max_tokens"]]
         self.requests.append(request)
@@ -90,14 +94,13 @@ class Script:
         tokenizer = chat_for().tokenizer
         stop = next((stop for stop in params["stop"] if stop in tokenizer.decode(ids)), None)
         self.exchanges.append((request["token_ids"], ids))
-        choice = {
+        return {
             "token_ids": ids,
             "finish_reason": "stop" if stop or ids[-1] == tokenizer.eos_token_id else "length",
             "stop_reason": stop,
             "logprobs": {"content": [{"logprob": -(token % 1000)} for token in ids]},
             "weight_versions": [{"version": f"1.{self.version}", "start": 0, "end": len(ids)}],
         }
-        return web.json_response({"choices": [choice]})
 
     @asynccontextmanager
     async def serving(self):

@@ -1,4 +1,5 @@
 import asyncio
+import json
 from collections import Counter
 from contextlib import AsyncExitStack
 
@@ -81,6 +82,14 @@ async def test_an_aborted_reply_continues_with_the_rest_of_its_budget(client_of)
     assert second["sampling_params"]["seed"] != first["sampling_params"]["seed"]
     assert list(completion.versions) == [0] * 12 + [1] * 8
     assert (completion.token_ids, completion.finish_reason) == ([5] * 12 + [6] * 8, "length")
+
+
+async def test_of_several_replies_in_one_request_only_the_aborted_are_continued(client_of):
+    both = [json.loads(each.text)["choices"][0] for each in (reply([5]), reply([6, 6], "abort"))]
+    client = await client_of([web.json_response({"choices": both}), reply([], "abort"), reply([7])])
+    completions = await client.generate_many(PROMPT, Sampling(20, n=2), "session")
+    assert [each.token_ids for each in completions] == [[5], [6, 6, 7]]
+    assert [each["sampling_params"]["n"] for each in client.sent] == [2, 1, 1]
 
 
 @pytest.mark.parametrize("logprobs", [[-1, None], [-1, float("nan")], [-1, -9999], [-1]])

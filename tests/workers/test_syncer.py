@@ -158,9 +158,10 @@ async def test_every_request_ends_through_fifty_syncs_and_some_span_two_versions
 
     async def keep_asking():
         while not done.is_set():
-            completion = await bench.generate(max_tokens=24)
-            assert len(completion.token_ids) == 24
-            versions.append(list(completion.versions))
+            sampling = Sampling(24, ignore_eos=True, n=2)
+            for completion in await bench.client.generate_many(PROMPT, sampling, "session"):
+                assert len(completion.token_ids) == 24
+                versions.append(list(completion.versions))
 
     load = asyncio.gather(*(keep_asking() for _ in range(4)))
     for _ in range(50):
