@@ -22,5 +22,5 @@ repos:
         name: configuration page
         entry: make --silent docs
         language: system
-        files: ^(schemas/|docs/configuration\.py|workers/resume\.py)
+        files: ^(schemas/|docs/configuration\.py|workers/learning/resume\.py)
         pass_filenames: false

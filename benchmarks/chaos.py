@@ -27,9 +27,9 @@ import redis
 from schemas.loading import load_config
 from tests.support.runs import Run, tiny_config
 from tests.support.tiny import write_tiny_model
-from workers.local_redis import live_url
-from workers.records import last_line
-from workers.status import status_of
+from workers.insight.status import status_of
+from workers.learning.records import last_line
+from workers.supervision.local_redis import live_url
 
 RUN_AHEAD, LEASE, STALL_TIMEOUT = 1, 2, 3
 ROLES = ("rollout", "scorer", "server", "syncer", "learner", "redis")

@@ -16,7 +16,7 @@ import psutil
 
 from rollstream.dashboard import serving
 from schemas.config import Config, ModelConfig, RunConfig
-from workers.records import METRICS_FILE, rollouts_file
+from workers.learning.records import METRICS_FILE, rollouts_file
 
 FIELDS = """reward_mean reply_tokens_mean truncated_share trained_groups filtered_groups
 requeued_groups failed_groups trained_tokens stale_tokens stale_share staleness_mean staleness_max

@@ -20,9 +20,9 @@ import orjson
 from pipeline.backlog import Backlog
 from pipeline.store import connect
 from schemas.loading import load_config
-from workers.children import PYTHON
-from workers.local_redis import own_redis
-from workers.supervisor import Supervisor
+from workers.supervision.children import PYTHON
+from workers.supervision.local_redis import own_redis
+from workers.supervision.supervisor import Supervisor
 
 MOST_SECONDS, MOST_MB = 60, 500
 

@@ -34,12 +34,13 @@ from rollout.control import ServerControl, control_session
 from schemas.config import Config
 from schemas.loading import load_config
 from schemas.messages import Label, Row, Server, Weights
-from workers import intake, launch, services
-from workers.children import free_port
-from workers.local_redis import own_redis
+from workers import intake
 from workers.process import race
 from workers.sampling import import_transformers_without_torch
-from workers.supervisor import Service, Supervisor
+from workers.supervision import launch, services
+from workers.supervision.children import free_port
+from workers.supervision.local_redis import own_redis
+from workers.supervision.supervisor import Service, Supervisor
 
 TARGET, MOST_COST_RATIO = 500_000, 1.3
 DEADLINE = 600

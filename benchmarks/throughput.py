@@ -29,11 +29,11 @@ from rollout.model_files import inspect_model
 from schemas.config import Config
 from schemas.errors import InputError
 from schemas.loading import load_config
-from workers import launch
-from workers.children import PYTHON, Child
-from workers.placement import visible_gpus
-from workers.records import read_lines
-from workers.services import usable_cores
+from workers.learning.records import read_lines
+from workers.supervision import launch
+from workers.supervision.children import PYTHON, Child
+from workers.supervision.placement import visible_gpus
+from workers.supervision.services import usable_cores
 
 PARTS = ("async", "sync", "trl")
 WARM_UP = 2

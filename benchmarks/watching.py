@@ -16,10 +16,10 @@ from rollout.client import JSON
 from rollout.control import ServerControl
 from rollout.wire import Sampling, decode_reply, encode_request
 from schemas.config import Config
-from workers.children import Child
-from workers.placement import Gpu
-from workers.records import last_line
+from workers.learning.records import last_line
 from workers.sampling import allow_many_connections
+from workers.supervision.children import Child
+from workers.supervision.placement import Gpu
 
 GIB = 2**30
 

@@ -10,7 +10,7 @@ import msgspec
 
 from schemas.config import Config
 from schemas.reward import RewardPart
-from workers.resume import FIXED
+from workers.learning.resume import FIXED
 
 INTRODUCTION = """\
 # Configuration

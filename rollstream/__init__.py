@@ -18,19 +18,19 @@ if TYPE_CHECKING:
     from schemas.errors import InputError as InputError
     from schemas.errors import RollstreamError as RollstreamError
     from schemas.loading import load_config as load_config
-    from workers.rollout_control import Rollout as Rollout
-    from workers.status import Status as Status
+    from workers.control.rollout_control import Rollout as Rollout
+    from workers.insight.status import Status as Status
 
 # Each is imported on first use, so that `--help` and a reward that notes stats load little.
 _MODULES = {
     "Config": "schemas.config",
     "Enqueued": "pipeline.backlog",
     "InputError": "schemas.errors",
-    "Rollout": "workers.rollout_control",
+    "Rollout": "workers.control.rollout_control",
     "RolloutController": "rollstream.controllers",
     "RollstreamError": "schemas.errors",
     "Run": "rollstream.runs",
-    "Status": "workers.status",
+    "Status": "workers.insight.status",
     "TrainController": "rollstream.controllers",
     "attach": "rollstream.runs",
     "enqueue": "rollstream.runs",

@@ -23,12 +23,15 @@ from schemas.data import DataConfig
 from schemas.errors import InputError, TaskError
 from schemas.loading import load_config
 from schemas.messages import Reply
-from workers import checks, console, exporting, intake, launch, process
-from workers.audit import audit as audit_run
-from workers.offline_eval import evaluate_model
-from workers.records import EVAL_FILE, read_lines
-from workers.sft import sft as train_supervised
-from workers.status import status_of
+from workers import intake, process
+from workers.control import exporting
+from workers.control.offline_eval import evaluate_model
+from workers.control.sft import sft as train_supervised
+from workers.insight import checks, console
+from workers.insight.audit import audit as audit_run
+from workers.insight.status import status_of
+from workers.learning.records import EVAL_FILE, read_lines
+from workers.supervision import launch
 
 log = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from rollout.workflows.loading import load_workflow, users_workflow
 from rollstream.runs import ConfigLike, Rows, as_config
 from schemas.errors import InputError
 from schemas.messages import Group, Message
-from workers.rollout_control import Rollout, control_rollouts
-from workers.session import Session, open_session
-from workers.train_control import control_training, examples_of
+from workers.control.rollout_control import Rollout, control_rollouts
+from workers.control.session import Session, open_session
+from workers.control.train_control import control_training, examples_of
 
 
 class _Controller:

@@ -22,10 +22,11 @@ from schemas.config import Config
 from schemas.errors import InputError
 from schemas.loading import load_config
 from schemas.section import NonNegative
-from workers import intake, launch
-from workers.local_redis import live_url
-from workers.records import METRICS_FILE
-from workers.status import Status, status_of
+from workers import intake
+from workers.insight.status import Status, status_of
+from workers.learning.records import METRICS_FILE
+from workers.supervision import launch
+from workers.supervision.local_redis import live_url
 
 T = TypeVar("T")
 Rows = Iterable[Mapping[str, Any]]

@@ -12,8 +12,8 @@ from schemas import stats
 from schemas.config import Config
 from schemas.errors import RollstreamError
 from schemas.messages import Label
+from workers.learning.training import Training
 from workers.process import background, join
-from workers.training import Training
 
 
 class Controlled:

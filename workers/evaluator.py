@@ -21,8 +21,8 @@ from rollout.routing import Router
 from schemas.config import Config, EvalConfig
 from schemas.errors import TaskError
 from schemas.messages import NOT_SAMPLED, Label, Row, Task
+from workers.learning.records import EVAL_FILE
 from workers.process import background, join
-from workers.records import EVAL_FILE
 from workers.sampling import import_transformers_without_torch, open_sampler
 
 log = logging.getLogger(__name__)

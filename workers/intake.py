@@ -19,7 +19,7 @@ from pipeline.spool import Spool
 from pipeline.store import Store, connect
 from schemas.config import Config
 from schemas.messages import Row
-from workers.local_redis import any_redis, is_durable, live_url
+from workers.supervision.local_redis import any_redis, is_durable, live_url
 
 log = logging.getLogger(__name__)
 

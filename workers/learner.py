@@ -16,15 +16,15 @@ from pipeline.registry import Registry
 from pipeline.store import Store
 from schemas.config import Config
 from schemas.messages import Label
-from workers import resume
-from workers.evaluations import Evaluations
-from workers.locks import only_one
+from workers.insight.status import EVALUATING, FINISHED_FILE, WAITING_FOR_BATCH
+from workers.insight.symptoms import Symptoms
+from workers.learning import resume
+from workers.learning.evaluations import Evaluations
+from workers.learning.progress import Progress
+from workers.learning.records import summarise
+from workers.learning.training import Training
 from workers.process import Heartbeat, background, cancel, join, on_signal, race
-from workers.progress import Progress
-from workers.records import summarise
-from workers.status import EVALUATING, FINISHED_FILE, WAITING_FOR_BATCH
-from workers.symptoms import Symptoms
-from workers.training import Training
+from workers.supervision.locks import only_one
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from schemas import stats
 from schemas.config import Config
 from schemas.errors import InputError, TaskError
 from schemas.messages import Failure, Group, Row
-from workers import resume
+from workers.learning import resume
 from workers.process import Heartbeat, background, cancel, join, on_signal, race
 from workers.sampling import import_transformers_without_torch, open_sampler
 

@@ -16,16 +16,16 @@ from pipeline.store import Store
 from rollout.control import ServerControl, control_session
 from schemas.config import Config
 from schemas.errors import RollstreamError
-from workers.deliveries import (
+from workers.process import Heartbeat, background, cancel, join, on_signal, race
+from workers.supervision.locks import only_one
+from workers.syncing.deliveries import (
     AdapterDelivery,
     BroadcastDelivery,
     Delivery,
     DiskDelivery,
     IpcDelivery,
 )
-from workers.links import POLL_SECONDS, Link, Outgoing
-from workers.locks import only_one
-from workers.process import Heartbeat, background, cancel, join, on_signal, race
+from workers.syncing.links import POLL_SECONDS, Link, Outgoing
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from workers.records import EVAL_FILE, METRICS_FILE
-from workers.sinks import Follower, scalars
+from workers.insight.sinks import Follower, scalars
+from workers.learning.records import EVAL_FILE, METRICS_FILE
 
 POINTS = 400
 Step = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]

@@ -11,7 +11,7 @@ import msgspec
 
 from rollstream.dashboard.curves import Step
 from schemas.loading import without_password
-from workers.records import METRICS_FILE, last_line, rollouts_file
+from workers.learning.records import METRICS_FILE, last_line, rollouts_file
 
 PAGE = 30
 SCAN_BYTES = 32 << 20

@@ -21,8 +21,8 @@ from rollstream.dashboard.tokens import TokenTexts
 from schemas.config import Config
 from schemas.errors import InputError, RollstreamError
 from schemas.loading import without_password
-from workers.records import EVAL_FILE, METRICS_FILE, last_line
-from workers.status import FINISHED_FILE, Status, status_of
+from workers.insight.status import FINISHED_FILE, Status, status_of
+from workers.learning.records import EVAL_FILE, METRICS_FILE, last_line
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks import figures, throughput
 from benchmarks.workload import EOS, PROMPT_TOKENS, WORKLOADS, write_workload
 from tests.support.needs import missing
-from workers.local_redis import redis_program
+from workers.supervision.local_redis import redis_program
 
 ROOT = Path(__file__).parents[2]
 

@@ -7,8 +7,8 @@ from rollout.model_files import ModelShape
 from rollstream.cli import parser
 from schemas.loading import load_config
 from tests.deploy.compose import OVERRIDES, ROOT, resolve, settings_of
-from workers.placement import GIB, Gpu, place
-from workers.services import syncer
+from workers.supervision.placement import GIB, Gpu, place
+from workers.supervision.services import syncer
 
 CONFIG = ROOT / "examples/project/config.toml"
 ROLES = ("learner", "vllm", "rollout", "scorer", "dashboard")

@@ -6,7 +6,7 @@ from rollout.model_files import ModelShape
 from rollstream.cli import parser
 from schemas.loading import load_config
 from tests.deploy.compose import ROOT, settings_of
-from workers.placement import GIB, Gpu, place
+from workers.supervision.placement import GIB, Gpu, place
 
 ITEMS = yaml.safe_load((ROOT / "deploy/kubernetes.yaml").read_text())["items"]
 PODS = {

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.needs import missing
 from tests.support.tiny import write_copy_task
-from workers.local_redis import redis_program
+from workers.supervision.local_redis import redis_program
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 PARTITION = """table inet partition {

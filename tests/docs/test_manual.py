@@ -18,7 +18,7 @@ import tomli_w
 from rollstream.cli import parser
 from schemas.loading import load_config
 from tests.support.tiny import write_copy_task
-from workers.resume import FIXED
+from workers.learning.resume import FIXED
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

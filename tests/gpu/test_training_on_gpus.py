@@ -11,8 +11,8 @@ import pytest
 
 from schemas.loading import load_config
 from tests.support.runs import Run, tiny_config
-from workers.launch import plan
-from workers.placement import find_vllm, visible_gpus
+from workers.supervision.launch import plan
+from workers.supervision.placement import find_vllm, visible_gpus
 
 GPUS = len(visible_gpus())
 LAST = max(GPUS - 1, 0)

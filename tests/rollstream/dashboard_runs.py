@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from pipeline.batches import Cut
 from schemas.loading import load_config
 from schemas.messages import Group, Row, Segment, Trajectory
-from workers.records import Records, summarise
+from workers.learning.records import Records, summarise
 
 
 def byte_tokenizer():

@@ -18,7 +18,7 @@ import tomli_w
 from tests.support.needs import missing
 from tests.support.servers import free_port
 from tests.support.tiny import write_copy_task
-from workers.local_redis import redis_program
+from workers.supervision.local_redis import redis_program
 
 ROLLSTREAM = [sys.executable, "-P", "-m", "rollstream"]
 JOINED = "{% for message in messages %}{{ message.content }} {% endfor %}"

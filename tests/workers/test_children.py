@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from tests.support.waiting import until
-from workers.children import Child
+from workers.supervision.children import Child
 
 WITH_GRANDCHILD = ["/bin/sh", "-c", "sleep 600 & wait"]
 

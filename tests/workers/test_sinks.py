@@ -13,7 +13,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from schemas.loading import load_config
 from tests.support.waiting import until
-from workers import sinks
+from workers.insight import sinks
 from workers.process import cancel
 
 
@@ -46,7 +46,9 @@ async def forwarding(config):
 
 def sink_processes():
     children = psutil.Process().children()
-    return [c for c in children if c.status() != "zombie" and "workers.sinks" in c.cmdline()]
+    return [
+        c for c in children if c.status() != "zombie" and "workers.insight.sinks" in c.cmdline()
+    ]
 
 
 def write(config, name, steps):

@@ -2,7 +2,7 @@ import pytest
 
 from schemas.config import Config, EvalConfig
 from workers.evaluator import summarise
-from workers.symptoms import bottleneck, diagnose
+from workers.insight.symptoms import bottleneck, diagnose
 
 HEALTHY = {
     **{"reward_mean": 0.5, "truncated_share": 0.1, "stale_share": 0.001, "logprob_gap": 0.02},

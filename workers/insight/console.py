@@ -12,9 +12,9 @@ from tqdm import tqdm
 
 from pipeline.store import Store
 from schemas.config import Config
+from workers.insight.status import live_status
+from workers.learning.records import EVAL_FILE, read_lines
 from workers.process import printable
-from workers.records import EVAL_FILE, read_lines
-from workers.status import live_status
 
 _WARNING = re.compile(r"\d{4}-\d\d-\d\d [\d:,]+ WARNING (.*)")
 

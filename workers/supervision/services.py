@@ -18,11 +18,11 @@ from schemas.config import Config
 from schemas.errors import RollstreamError
 from schemas.learner import STORE_VARIABLE
 from workers import intake
-from workers.children import PYTHON, TETHER, Child, role_command, role_environment
-from workers.locks import holder, lock_path
-from workers.placement import Gpu, Placement
-from workers.servers import InferenceServer
-from workers.supervisor import Service
+from workers.supervision.children import PYTHON, TETHER, Child, role_command, role_environment
+from workers.supervision.locks import holder, lock_path
+from workers.supervision.placement import Gpu, Placement
+from workers.supervision.servers import InferenceServer
+from workers.supervision.supervisor import Service
 
 
 class RanksService(Service):

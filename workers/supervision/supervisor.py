@@ -9,8 +9,8 @@ from pathlib import Path
 
 from schemas.config import RunConfig
 from schemas.errors import RestartError, RollstreamError
-from workers.children import Child
 from workers.process import cancel, race
+from workers.supervision.children import Child
 
 log = logging.getLogger(__name__)
 

@@ -27,14 +27,17 @@ from rollout.model_files import inspect_model
 from schemas.config import Config
 from schemas.errors import InputError
 from schemas.loading import concerns, to_toml
-from workers import console, intake, resume, services
-from workers.local_redis import LocalRedis, is_durable, live_url, own_redis
-from workers.locks import holder, lock_path, only_one
-from workers.placement import Placement, place, visible_gpus
+from workers import intake
+from workers.insight import console
+from workers.insight.sinks import forward_metrics
+from workers.insight.status import FINISHED_FILE
+from workers.learning import resume
 from workers.process import Heartbeat, background, on_signal, race
-from workers.sinks import forward_metrics
-from workers.status import FINISHED_FILE
-from workers.supervisor import Service, Supervisor
+from workers.supervision import services
+from workers.supervision.local_redis import LocalRedis, is_durable, live_url, own_redis
+from workers.supervision.locks import holder, lock_path, only_one
+from workers.supervision.placement import Placement, place, visible_gpus
+from workers.supervision.supervisor import Service, Supervisor
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from typing import Self
 
 from schemas.config import Config
 from schemas.messages import Label
-from workers.children import Child, role_command, role_environment
+from workers.learning.records import EVAL_FILE, read_lines
 from workers.process import cancel, race
-from workers.records import EVAL_FILE, read_lines
+from workers.supervision.children import Child, role_command, role_environment
 
 log = logging.getLogger(__name__)
 

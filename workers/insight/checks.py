@@ -19,11 +19,12 @@ from schemas.errors import InputError, TaskError
 from schemas.imports import load
 from schemas.loading import concerns, without_password
 from schemas.messages import Reply, Row
-from workers import intake, resume
-from workers.launch import plan
-from workers.local_redis import live_url, redis_program
+from workers import intake
+from workers.learning import resume
 from workers.sampling import import_transformers_without_torch
-from workers.servers import vllm_executable
+from workers.supervision.launch import plan
+from workers.supervision.local_redis import live_url, redis_program
+from workers.supervision.servers import vllm_executable
 from workers.syncer import base_url
 
 SAMPLE = 200

@@ -12,10 +12,10 @@ from pipeline.registry import Registry
 from pipeline.store import Store, connect
 from schemas.config import Config
 from schemas.messages import Process, Server
-from workers import symptoms
-from workers.local_redis import live_url
-from workers.locks import holder, lock_path
-from workers.records import METRICS_FILE, last_lines
+from workers.insight import symptoms
+from workers.learning.records import METRICS_FILE, last_lines
+from workers.supervision.local_redis import live_url
+from workers.supervision.locks import holder, lock_path
 
 WAITING_FOR_BATCH = "waiting for a batch"
 EVALUATING = "waiting for an evaluation"

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from pipeline.sources import read_rows
 from schemas.config import Config
 from schemas.errors import InputError
+from workers.control.exporting import export
+from workers.control.rollout_control import control_rollouts
+from workers.control.session import open_session
 from workers.evaluator import evaluate, for_evaluation
-from workers.exporting import export
-from workers.rollout_control import control_rollouts
 from workers.sampling import import_transformers_without_torch
-from workers.session import open_session
 
 
 async def evaluate_model(config: Config, checkpoint: str | None) -> dict[str, Any]:

@@ -20,15 +20,15 @@ from pipeline.sources import read_rows
 from rollout.chat import Chat
 from schemas.config import Config
 from schemas.errors import InputError
-from workers import resume
-from workers.locks import only_one
+from workers.control.session import open_session
+from workers.control.train_control import TrainControl, control_training, examples_of
+from workers.insight.sinks import forward_metrics
+from workers.insight.status import FINISHED_FILE
+from workers.learning import resume
+from workers.learning.records import Records
 from workers.process import background, on_signal
-from workers.records import Records
 from workers.sampling import import_transformers_without_torch
-from workers.session import open_session
-from workers.sinks import forward_metrics
-from workers.status import FINISHED_FILE
-from workers.train_control import TrainControl, control_training, examples_of
+from workers.supervision.locks import only_one
 
 Conversation = list[tuple["array[int]", bytes]]
 """Its examples, as arrays: lists of a large dataset's ids would take ten times the memory."""

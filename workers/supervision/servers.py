@@ -15,11 +15,11 @@ from pipeline.store import Store
 from rollout.control import ControlError, ServerControl, control_session
 from schemas.config import Config
 from schemas.errors import InputError, RestartError, RollstreamError
-from workers.children import PYTHON, Child, free_port
-from workers.deliveries import address_towards
-from workers.placement import Replica, find_vllm
 from workers.process import Heartbeat, background
-from workers.supervisor import Service
+from workers.supervision.children import PYTHON, Child, free_port
+from workers.supervision.placement import Replica, find_vllm
+from workers.supervision.supervisor import Service
+from workers.syncing.deliveries import address_towards
 
 # A server that the syncer cannot mend in this many tries is restarted.
 MOST_SYNC_FAILURES = 3

@@ -12,9 +12,9 @@ from rollout.supervised import supervised_examples
 from schemas.config import Config
 from schemas.errors import InputError, RollstreamError, TaskError
 from schemas.messages import Row
-from workers import services
-from workers.children import Child
-from workers.session import Session
+from workers.control.session import Session
+from workers.supervision import services
+from workers.supervision.children import Child
 
 
 class _Ranks(services.RanksService):

@@ -8,7 +8,7 @@ from learner.checkpoints import HISTORY_FILE, Checkpoints
 from pipeline.log import START
 from pipeline.store import Store
 from schemas.config import Config
-from workers.records import Finished, checkpoint_history, read_history
+from workers.learning.records import Finished, checkpoint_history, read_history
 
 
 class Audit(msgspec.Struct):

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from learner.checkpoints import Checkpoint, Checkpoints, read_checkpoint
 from schemas.config import Config
 from schemas.errors import InputError
-from workers import resume
-from workers.children import Child, role_command, role_environment
+from workers.learning import resume
+from workers.supervision.children import Child, role_command, role_environment
 
 
 def find_checkpoint(config: Config, wanted: str | None) -> tuple[Path, Checkpoint]:
@@ -42,7 +42,9 @@ async def export(config: Config, wanted: str | None, output: Path, *, adapter: b
     )
     config = replace(config, learner=learner, model=replace(config.model, dtype="float32"))
     source = str(folder) if checkpoint.step else ""
-    command = role_command("exporting", source, str(output), "adapter" if adapter else "model")
+    command = role_command(
+        "control.exporting", source, str(output), "adapter" if adapter else "model"
+    )
     environment = role_environment(config) | {"CUDA_VISIBLE_DEVICES": ""}
     async with Child(command, environment, config.folder / "logs" / "export.log") as child:
         if await child.wait():
@@ -51,7 +53,7 @@ async def export(config: Config, wanted: str | None, output: Path, *, adapter: b
 
 
 async def main(config: Config, checkpoint: str, output: str, what: str) -> None:
-    from workers.training import Training
+    from workers.learning.training import Training
 
     training = await Training.start(config)
     if checkpoint:

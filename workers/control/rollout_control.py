@@ -17,10 +17,10 @@ from rollout.rewards import RewardPool
 from schemas import stats
 from schemas.errors import TaskError
 from schemas.messages import Label, Row, Server, Task, Trajectory, Weights
-from workers import services
+from workers.control.session import Session
 from workers.process import cancel
 from workers.sampling import allow_many_connections
-from workers.session import Session
+from workers.supervision import services
 
 INITIAL = Weights(Label(0, 0), trained=0)
 

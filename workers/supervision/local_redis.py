@@ -13,10 +13,10 @@ from pathlib import Path
 from pipeline.store import reach
 from schemas.config import Config
 from schemas.errors import InputError, RollstreamError
-from workers.children import PYTHON, Child, free_port
-from workers.locks import holder, lock_path, try_lock
 from workers.process import race
-from workers.supervisor import Service, Supervisor
+from workers.supervision.children import PYTHON, Child, free_port
+from workers.supervision.locks import holder, lock_path, try_lock
+from workers.supervision.supervisor import Service, Supervisor
 
 log = logging.getLogger(__name__)
 

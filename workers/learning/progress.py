@@ -13,9 +13,9 @@ from pipeline.log import START, Log
 from pipeline.registry import Registry
 from pipeline.store import Store
 from schemas.config import Config
-from workers import resume
-from workers.records import Records, read_history
-from workers.training import Training
+from workers.learning import resume
+from workers.learning.records import Records, read_history
+from workers.learning.training import Training
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from rollout.control import ControlError, ServerControl
 from schemas.config import Config
 from schemas.errors import InputError, RestartError, TaskError
 from schemas.messages import Server, Weights
-from workers.deliveries import Delivery
 from workers.process import race
+from workers.syncing.deliveries import Delivery
 
 if TYPE_CHECKING:
     from learner.transports import Staging

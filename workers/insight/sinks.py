@@ -25,9 +25,9 @@ import orjson
 
 from schemas.config import Config
 from schemas.loading import to_toml, without_password
-from workers.children import PYTHON, role_environment
+from workers.learning.records import EVAL_FILE, METRICS_FILE
 from workers.process import CONFIG_VARIABLE
-from workers.records import EVAL_FILE, METRICS_FILE
+from workers.supervision.children import PYTHON, role_environment
 
 # Below the 15 seconds after which `process.cancel` cancels again.
 FLUSH_SECONDS = 14

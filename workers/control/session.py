@@ -14,11 +14,11 @@ from msgspec.structs import replace
 from learner.snapshots import snapshot_folder
 from pipeline.store import Store, connect
 from schemas.config import Config
-from workers.launch import plan
-from workers.local_redis import own_redis
-from workers.placement import Placement
 from workers.process import cancel, race
-from workers.supervisor import Supervisor
+from workers.supervision.launch import plan
+from workers.supervision.local_redis import own_redis
+from workers.supervision.placement import Placement
+from workers.supervision.supervisor import Supervisor
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""Servers and ranks under one controller, and the commands that are built on them."""

@@ -1,0 +1,1 @@
+"""Placing, starting, restarting and ending a run's processes."""

@@ -1,0 +1,1 @@
+"""How the syncer tends each server."""
