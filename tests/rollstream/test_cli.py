@@ -22,7 +22,7 @@ from tests.support.servers import free_port
         ("learner.lrr=1", "Did you mean learner.lr?"),
         ('data.train=["missing.jsonl"]', "missing.jsonl"),
         ("model.path=./nowhere", "nowhere is not a folder"),
-        (f"redis.url=redis://:hunter2@127.0.0.1:{free_port()}", "Cannot reach Redis"),
+        ("redis.url=redis://:hunter2@127.0.0.1:{closed}", "Cannot reach Redis"),
         ("learner.gpus=[3]", "names GPU 3"),
         ("inference.command=/no/vllm --set inference.engine=vllm", "cannot find /no/vllm"),
         ("reward.fn=nowhere.py:score", "nowhere.py does not exist"),
@@ -33,7 +33,9 @@ def test_train_gives_one_message_for_bad_input_and_leaves_nothing_running(
     tiny_run, setting, message
 ):
     run = tiny_run(env={"CUDA_VISIBLE_DEVICES": ""})
-    errors = run.call("train", set=setting.split(" --set "), code=2).stderr
+    errors = run.call(
+        "train", set=setting.format(closed=free_port()).split(" --set "), code=2
+    ).stderr
     assert message in errors.splitlines()[-1] and "hunter2" not in errors
     assert run.processes() == []
 
