@@ -59,7 +59,7 @@ class Folder:
         self.path.mkdir(parents=True, exist_ok=True)
         records, entries = Records(self.path), entries or [("trained", group(f"task-{step}"))]
         cut = Cut("0-0", list(entries))
-        records.write_entries(cut, step, self.config)
+        records.write_entries(cut, step, 0, self.config)
         line = {"step": step, "time": time.time(), **METRICS, **summarise(cut, {})}
         records.write_metrics(line | metrics)
 
