@@ -48,6 +48,7 @@ def dispatch(arguments: Namespace) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 0
 
+    process.collect_less_often()
     if arguments.command in ("serve", "learner", "worker"):
         process.log_to(logging.StreamHandler())
     else:

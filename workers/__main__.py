@@ -12,6 +12,7 @@ from schemas.imports import allow_imports_from
 from workers import process
 
 if __name__ == "__main__":
+    process.collect_less_often()
     process.log_to(logging.StreamHandler())
     config = msgspec.json.decode(os.environ[process.CONFIG_VARIABLE], type=Config)
     role = importlib.import_module(f"workers.{sys.argv[1]}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import logging
 import os
 import re
@@ -78,6 +79,11 @@ def run(main: Coroutine[Any, Any, int | None]) -> int:
                 file.write(msgspec.json.encode(verdict))
         print(f"rollstream: {printable(verdict.message)}", file=sys.stderr, flush=True)
     return verdict.code
+
+
+def collect_less_often() -> None:
+    """Python's default costs a fifth of importing torch, and as much with many requests open."""
+    gc.set_threshold(50_000, 20, 20)
 
 
 def first_error(error: BaseException) -> BaseException:

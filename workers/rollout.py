@@ -154,8 +154,7 @@ async def main(config: Config) -> None:
             _exit_if_blocked(4 * config.run.stall_timeout),
         ),
     ):
-        # With thousands of requests in flight, Python's default spends much of its time collecting.
+        # The collector then no longer walks all that the imports have made.
         gc.freeze()
-        gc.set_threshold(50_000, 20, 20)
         log.info("Rollout worker ready.")
         await RolloutWorker(config, store, sampler).run(drain, stop)

@@ -46,6 +46,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def load(arguments: argparse.Namespace) -> tuple["Engine", web.Application]:
+    # Collecting at Python's default rate would add a fifth to the imports.
+    gc.set_threshold(50_000, 20, 20)
     # Imported here, so that a bad flag is reported without waiting for torch.
     from transformers.utils.logging import disable_progress_bar
 

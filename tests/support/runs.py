@@ -10,11 +10,14 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 import psutil
 import pytest
 import redis
 import tomli_w
 
+import rollstream
+from schemas.loading import load_config
 from tests.support.needs import missing
 from tests.support.servers import free_port
 from tests.support.tiny import write_copy_task
@@ -110,7 +113,10 @@ class Run:
         return [line for file in files for line in read_jsonl(file)]
 
     def status(self):
-        return json.loads(self.call("status", "--json").stdout)
+        """What `status --json` prints, without the start of a process at every poll."""
+        url = self.env.get("ROLLSTREAM_REDIS_URL")
+        config = load_config(self.config, self.overrides + [f"redis.url={url}"] * bool(url))
+        return msgspec.to_builtins(rollstream.attach(config).status())
 
     def audit(self):
         return json.loads(self.call("audit", "--json").stdout)

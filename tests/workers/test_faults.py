@@ -153,7 +153,7 @@ def test_memory_levels_off_over_500_steps_and_a_full_disk_spares_the_checkpoint(
     room = 2 * (tiny_model / "model.safetensors").stat().st_size + 200_000
     psutil.Process(run.pids("learner")[0]).rlimit(psutil.RLIMIT_FSIZE, (room, room))
     output = run.finish(train, code=1)
-    assert "The disk is full" in output and "Traceback" not in output
+    assert "The disk may be full" in output and "Traceback" not in output
     assert len(list(run.folder.glob("checkpoints/*/state.json"))) == 2
     assert "checkpoints/step-" in output and len(list(run.folder.glob("checkpoints/*"))) == 2
     assert run.audit()["trained"] >= 500

@@ -1,5 +1,6 @@
 """The tiny model through the real pipeline, as a user runs it."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -178,7 +179,7 @@ def test_without_redis_server_a_run_waits_for_prompts_stops_on_ctrl_c_and_resume
     train = run.start()
     run.wait_for_step(2)
     run.wait(lambda: "prompts" in run.status()["waiting_on"])
-    status = run.status()
+    status = json.loads(run.call("status", "--json").stdout)
     assert (status["step"], status["state"]) == (2, "waiting")
     roles = {each["role"] for each in status["processes"]}
     assert roles == {"redis", "server", "rollout", "scorer", "learner", "syncer"}

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 import uuid
 from typing import Self
 
@@ -13,6 +14,7 @@ from pipeline.log import START, Log
 from pipeline.registry import Registry
 from pipeline.store import Store
 from schemas.config import Config
+from schemas.errors import RollstreamError
 from workers.learning import resume
 from workers.learning.records import Records, read_history
 from workers.learning.training import Training
@@ -75,9 +77,14 @@ class Progress:
         if self.step > self.saved.step:
             try:
                 await training.call("save", self.checkpoints.path(self.step))
-            except OSError:
+            except OSError as error:
+                # torch does not always say why a write failed.
+                free = shutil.disk_usage(config.folder).free / 2**30
                 self.checkpoints.remove_incomplete()
-                raise
+                raise RollstreamError(
+                    f"Cannot write {error.filename}. The disk may be full: it had {free:.1f} GiB "
+                    f"left. The last checkpoint is whole; make room and start again. ({error.strerror})"
+                ) from None
         await self._commit(config)
         log.info("Checkpoint at step %d.", self.step)
 

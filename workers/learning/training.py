@@ -1,6 +1,7 @@
 """Rank 0's hold on the weights: all ranks as one awaitable object, with publishing and saving."""
 
 import asyncio
+import errno
 import os
 import shutil
 from collections.abc import Callable
@@ -8,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
+
+from safetensors import SafetensorError
 
 from learner.ranks import Ranks
 from learner.snapshots import SnapshotWriter, snapshot_folder
@@ -62,6 +65,12 @@ class Training:
     async def export(self, folder: Path, *, merged: bool = True) -> None:
         partial_folder = folder.with_name(folder.name + ".partial")
         shutil.rmtree(partial_folder, ignore_errors=True)
-        await self.call("export", partial_folder, merged)
+        try:
+            await self.call("export", partial_folder, merged)
+        except SafetensorError as error:
+            shutil.rmtree(partial_folder, ignore_errors=True)
+            raise OSError(
+                errno.ENOSPC if "space" in str(error) else errno.EIO, str(error)
+            ) from None
         shutil.rmtree(folder, ignore_errors=True)
         partial_folder.rename(folder)
