@@ -46,8 +46,8 @@ class ServerControl:
         except ControlError:
             return False
 
-    async def label(self, timeout: float) -> str:
-        return str((await self._get("/weight_info", timeout))["weight_version"])
+    async def label(self) -> str:
+        return str((await self._get("/weight_info"))["weight_version"])
 
     async def world_size(self) -> int:
         return int((await self._get("/get_world_size", 30))["world_size"])

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from array import array
 from pathlib import Path
 from statistics import fmean
 
@@ -210,11 +211,37 @@ def test_lora_learns_resumes_after_a_kill_and_exports_from_a_checkpoint(
 
 
 @pytest.mark.vllm
-def test_real_vllm_samples_each_adapter_version_and_never_the_base(tiny_run, vllm_command):
-    run = tiny_run(
-        run={"steps": 6},
-        learner={"lora_rank": 4, "lr": 3e-2, "run_ahead": 0, "groups_per_step": 4},
+def test_real_vllm_samples_each_adapter_and_reloads_it_in_mid_reply(
+    tmp_path, tiny_model, vllm_command
+):
+    config = tiny_config(
+        tmp_path,
+        tiny_model,
+        rollout={"max_tokens": 60},
+        learner={"lora_rank": 4, "lr": 3e-2},
         inference={"engine": "vllm", "command": vllm_command},
     )
-    run.call("train")
-    assert max(each["logprob_gap"] for each in run.metrics()) < 1e-2
+    rows = read_jsonl(tmp_path / "train.jsonl")[:4]
+    with (
+        rollstream.RolloutController(config) as rollouts,
+        rollstream.TrainController(rollouts) as trainer,
+    ):
+        earlier = rollouts.wait(rollouts.submit(rows))
+        for _ in range(2):
+            trainer.forward_backward(rows)
+            trainer.optim_step()
+            trainer.publish()
+            latest = rollouts.wait(rollouts.submit(rows))
+            assert trainer.forward_backward(earlier)["logprob_gap"] > 0.02, "the weights moved"
+            assert trainer.forward_backward(latest)["logprob_gap"] < 1e-3
+            earlier = latest
+
+        def versions_in_each_reply():
+            rollouts.submit(rows * 4)
+            for _ in range(3):
+                trainer.publish()
+            replies = [each for rollout in rollouts.wait(16) for each in rollout.trajectories]
+            assert len(replies) == 16 * 8
+            return [set(array("i", each.segments[0].versions)) for each in replies]
+
+        assert any(max(map(len, versions_in_each_reply())) > 1 for _ in range(5))

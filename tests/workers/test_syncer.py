@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack
 import pytest
 import torch
 from aiohttp import web
+from msgspec.structs import replace
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -252,11 +253,25 @@ async def test_a_restarted_server_gets_the_weights_without_waiting_for_a_step(
     await bench.control.post("/update_weight_version", new_version="default")
 
     async def relabelled():
-        return await bench.control.label(5) == "1.0"
+        return await bench.control.label() == "1.0"
 
     await until(relabelled)
     await bench.synced()
     await bench.assert_serves(other_model)
+
+
+async def test_a_server_that_is_slow_to_give_its_label_stays_in_use(one_bench):
+    await one_bench.sync(one_bench.model)
+
+    async def in_a_long_step(_):
+        one_bench.proxy.paths.clear()
+        await asyncio.Future()
+
+    one_bench.proxy.hooks["/weight_info"] = in_a_long_step
+    await cancel(one_bench.syncer)
+    one_bench.start_syncer(replace(one_bench.config, run=replace(one_bench.config.run, lease=2)))
+    await until(lambda: one_bench.proxy.paths == ["/health"] * 3)
+    assert (await one_bench.record()).state == "ready"
 
 
 async def test_the_syncer_skips_to_the_newest_version(one_bench):

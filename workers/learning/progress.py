@@ -83,7 +83,8 @@ class Progress:
                 self.checkpoints.remove_incomplete()
                 raise RollstreamError(
                     f"Cannot write {error.filename}. The disk may be full: it had {free:.1f} GiB "
-                    f"left. The last checkpoint is whole; make room and start again. ({error.strerror})"
+                    "left. The last checkpoint is whole; make room and start again. "
+                    f"({error.strerror})"
                 ) from None
         await self._commit(config)
         log.info("Checkpoint at step %d.", self.step)

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 POLL_SECONDS = 1.0
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -106,12 +107,9 @@ class Link:
         if self.draining:
             return await self._mark(state="draining")
         if not self._connected and self._record.state == "down":
-            async with asyncio.timeout(self.config.run.lease):
-                assert self.config.model.max_length
-                await self.control.check_protocol(
-                    self.config.model.name, self.config.model.max_length
-                )
-        label = await self.control.label(self.config.run.lease)
+            model = self.config.model
+            await self._watched(self.control.check_protocol(model.name, model.max_length or 0))
+        label = await self._watched(self.control.label())
         record = self._record
         if record.state != "down" and not (record.weights and label == str(record.weights.label)):
             self._connected = False
@@ -124,8 +122,7 @@ class Link:
             return
         async with self.outgoing.newest() as newest:
             if newest:
-                async with asyncio.timeout(self.config.inference.sync_timeout):
-                    await race(self._update(*newest), self._fail_when_unhealthy())
+                await self._watched(self._update(*newest))
 
     async def _update(self, weights: Weights, snapshot: Path) -> None:
         control, first, began = self.control, not self._connected, time.monotonic()
@@ -155,21 +152,26 @@ class Link:
     async def _sleep(self) -> None:
         if self._record.state != "asleep":
             await self._mark(state="updating")
-            async with asyncio.timeout(self.config.inference.sync_timeout):
-                # Level 2 discards the weights, and with LoRA nobody would send the base again.
-                await self.control.post(f"/sleep?level={1 if self.config.adapter_name else 2}")
+            # Level 2 discards the weights, and with LoRA nobody would send the base again.
+            level = 1 if self.config.adapter_name else 2
+            await self._watched(self.control.post(f"/sleep?level={level}"))
             await self._mark(state="asleep")
             log.info("%s is asleep.", self.control.url)
+
+    async def _watched(self, call: Awaitable[T]) -> T:
+        """vLLM's engine answers between its steps, which can be long. /health answers at once."""
+        async with asyncio.timeout(self.config.inference.sync_timeout):
+            return cast(T, await race(call, self._fail_when_unhealthy()))
 
     async def _fail_when_unhealthy(self) -> None:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             if not await self.control.is_healthy(self.config.run.lease):
-                raise ControlError("it stopped answering during a weight update")
+                raise ControlError("it has stopped answering")
 
     async def _fail(self, error: Exception) -> None:
         """The server stays paused if it was: after a failed update its weights are a mixture."""
-        reason = str(error) or "a call passed its deadline, inference.sync_timeout or run.lease"
+        reason = str(error) or "a call took longer than inference.sync_timeout"
         if reason != self._record.reason:
             log.warning("Server %s is out of use: %s", self.control.url, reason)
         self._connected = False
