@@ -40,6 +40,12 @@ def test_the_bottleneck_names_what_to_change(change, advice):
     assert advice in bottleneck([HEALTHY | change], Config())
 
 
+def test_the_gap_of_the_first_stale_step_is_no_symptom():
+    first, second = HEALTHY | {"logprob_gap": 0}, HEALTHY | {"logprob_gap": 0.2}
+    assert diagnose([first, second | {"staleness_max": 1}]) == {}
+    assert "gap" in diagnose([first, second | {"staleness_max": 0}])
+
+
 def test_pass_at_k_and_standard_errors_are_over_prompts():
     result = summarise([[1, 0, 0, 0], [1, 1, 0.5, 0], [0, 0, 0, 0]], EvalConfig(samples=4))
     assert result["pass_at"] == pytest.approx({"1": 3 / 12, "2": (1 / 2 + 5 / 6) / 3, "4": 2 / 3})

@@ -58,7 +58,9 @@ def diagnose(history: Sequence[Metrics]) -> dict[str, str]:
         )
     gap = history[-1]["logprob_gap"]
     usual = median(step["logprob_gap"] for step in history[:-1]) if len(history) > 1 else 0
-    if gap > max(0.1, 4 * usual):
+    # It always rises as the first stale rollouts come in.
+    settled = len(history) > RECENT or not history[-1].get("staleness_max")
+    if settled and gap > max(0.1, 4 * usual):
         found["gap"] = (
             f"logprob_gap has jumped from {usual:.3f} to {gap:.3f}: the learner and the sampler "
             "disagree. With stale rollouts, lower learner.lr or learner.run_ahead; at staleness 0, "
