@@ -52,6 +52,8 @@ class InferenceClient:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE),
             timeout=aiohttp.ClientTimeout(total=None),
             cookie_jar=aiohttp.DummyCookieJar(),
+            # A group's reply has hundreds of kB, and a full buffer pauses the socket.
+            read_bufsize=2**22,
         )
         await self.gateway.start()
         return self
