@@ -1,3 +1,4 @@
+import asyncio
 from collections import Counter
 
 from msgspec.structs import replace
@@ -8,9 +9,16 @@ from schemas.messages import Failure, Label, Process, Server, Weights
 from tests.support.queues import SERVER, group, rows
 
 
-def thief(queue):
+class Thief(Leases):
     """A worker to which every lease looks expired."""
-    return Leases(queue.store, 0)
+
+    def __init__(self, queue):
+        super().__init__(queue.store, 0)
+
+    async def claim(self, most, held=()):
+        # To fakeredis, a lease from this very millisecond has not been idle for 0 ms.
+        await asyncio.sleep(0.003)
+        return await super().claim(most, held)
 
 
 async def test_admission_stops_at_the_window_and_moves_with_the_served_version(queue):
@@ -62,7 +70,7 @@ async def test_filtered_and_failed_groups_free_their_slots_at_once(queue):
 async def test_reclaimed_task_is_logged_once(queue):
     await queue.open(tasks=2, window=1)
     [first] = await queue.claim()
-    other = thief(queue)
+    other = Thief(queue)
     [second] = (await other.claim(10)).leases
     assert (second.task, second.lost_attempts) == (first.task, 1), "and past a full window"
     assert await queue.worker.renew([first.id]) == [first.id]
@@ -78,7 +86,7 @@ async def test_after_a_silence_of_redis_holders_get_time_to_renew(queue):
     await queue.claim()
     await queue.store.redis.delete(queue.store.key("alive:scorer"))
     await queue.registry.beat(Process("scorer", 1, "host"), 3600)
-    assert (await thief(queue).claim(10)).leases == []
+    assert (await Thief(queue).claim(10)).leases == []
 
 
 async def test_a_live_lease_is_left_alone(queue):
@@ -100,12 +108,12 @@ async def test_a_released_task_is_taken_at_once_with_nothing_held_against_it(que
 async def test_tasks_that_keep_losing_their_worker_end_up_running_alone(queue):
     await queue.open(tasks=40, window=40)
     await queue.claim()
-    held = [len((await thief(queue).claim(100)).leases) for _ in range(2)]
+    held = [len((await Thief(queue).claim(100)).leases) for _ in range(2)]
     assert held == [40, 16]
     for _ in range(MAX_LOST_ATTEMPTS):
-        leases = (await thief(queue).claim(100)).leases
+        leases = (await Thief(queue).claim(100)).leases
     assert len(leases) == 1
-    assert (await thief(queue).claim(100, held=leases)).leases == []
+    assert (await Thief(queue).claim(100, held=leases)).leases == []
 
 
 async def test_a_failed_task_can_be_queued_again(queue):
