@@ -66,10 +66,10 @@ class Trainer:
         """Whether sequences may share a micro-batch."""
         self.manifest = weights.manifest(self.policy, self.dtype)
         """Name, dtype and shape of each tensor in a snapshot. Only rank 0's counts."""
-        self.model_config_json: str = weights.config_in(self.policy, self.dtype).to_json_string()
+        model_config = weights.config_in(self.policy, self.dtype).to_json_string()
         self.snapshot_name = "model.safetensors"
         """The name of the file that holds a snapshot's tensors."""
-        self.snapshot_files = {"config.json": self.model_config_json}
+        self.snapshot_files = {"config.json": model_config}
         """The text files that go beside it."""
         if self.policy.adapter:
             self.snapshot_name = lora.WEIGHTS_FILE

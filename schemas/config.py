@@ -119,9 +119,13 @@ class InferenceConfig(Section, frozen=True):
     """Seconds that one weight update may take."""
 
     @property
+    def on_loopback(self) -> bool:
+        return self.host in ("127.0.0.1", "localhost")
+
+    @property
     def is_local(self) -> bool:
         """Whether every server is sure to be on this machine."""
-        return self.host in ("127.0.0.1", "localhost") and not self.urls
+        return self.on_loopback and not self.urls
 
 
 class RedisConfig(Section, frozen=True):

@@ -133,7 +133,7 @@ def test_snapshot_has_the_servers_dtype_and_export_has_float32(tiny_model, tmp_p
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), master, rtol=0, atol=0)
     rounded = {name: tensor.bfloat16() for name, tensor in master.items()}
     torch.testing.assert_close(snapshot_of(trainer), rounded, rtol=0, atol=0)
-    assert json.loads(trainer.model_config_json)["dtype"] == "bfloat16"
+    assert json.loads(trainer.snapshot_files["config.json"])["dtype"] == "bfloat16"
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "float32"
     assert AutoTokenizer.from_pretrained(tmp_path).chat_template == "{{ 1 }}"
 

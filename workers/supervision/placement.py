@@ -106,7 +106,7 @@ def place(
     if serves and engine == "embedded" and inference.tensor_parallel > 1:
         raise InputError("inference.tensor_parallel needs vLLM; the embedded server has none.")
     # Servers with GPUs of their own, open to the network, keep no room for a learner unless told.
-    remote = only_serving and inference.gpus and inference.host not in ("127.0.0.1", "localhost")
+    remote = only_serving and inference.gpus and not inference.on_loopback
     learner_gpus, server_gpus = _split(config, gpus, serves, learns=not remote)
     ranks = config.learner.ranks or len(learner_gpus) or 1
     config = replace(config, learner=replace(config.learner, ranks=ranks))

@@ -94,7 +94,7 @@ class InferenceServer(Service):
         self, index: int, config: Config, replica: Replica, store: Store, devices: dict[str, str]
     ) -> None:
         host = config.inference.host
-        if config.inference.transport == "ipc" and host not in ("127.0.0.1", "localhost"):
+        if config.inference.transport == "ipc" and not config.inference.on_loopback:
             raise InputError(
                 'With inference.transport "ipc" a server unpickles what it is sent, so '
                 "inference.host must stay 127.0.0.1."
