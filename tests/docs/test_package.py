@@ -20,8 +20,8 @@ def pip(*args):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_trains_the_quick_start(source, tmp_path, tiny_model):
-    """One step of it. The wheel trains the real model, and the git install a tiny one."""
+def test_an_installed_copy_trains_the_quick_start(source, tmp_path):
+    """One step of it, with its own model."""
     venv.create(tmp_path / "env")
     python = tmp_path / "env/bin/python"
     # The dependencies are borrowed. A plain path runs no .pth file, so the checkout stays unseen.
@@ -38,9 +38,7 @@ def test_an_installed_copy_trains_the_quick_start(source, tmp_path, tiny_model):
     settings += [
         "learner.groups_per_step=1",
         "learner.run_ahead=0",
-        "learner.filter_zero_variance=false",
     ]
-    settings += [f"model.path={tiny_model}"] * (source == "git")
     command = [
         tmp_path / "env/bin/rollstream",
         "train",
