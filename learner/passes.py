@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from learner.objective import SUMS, Objective
 from learner.packing import MicroBatch
 from learner.policy import Policy, to_device
-from learner.sharding import hub_options, keep_gathered, load_policy
+from learner.sharding import keep_gathered, load_policy
 from learner.world import World
 from schemas.config import Config
 from schemas.errors import InputError
@@ -101,7 +101,7 @@ class Passes:
             raise InputError(str(error).replace("model.path", "learner.reference_model")) from error
         if other:
             ours, theirs = (
-                AutoTokenizer.from_pretrained(each.path, **hub_options(each)).get_vocab()
+                AutoTokenizer.from_pretrained(each.path, **each.hub_options).get_vocab()
                 for each in (config.model, source)
             )
             if ours != theirs or (self._policy.packs and not reference.packs):

@@ -86,17 +86,13 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def hub_options(source: ModelConfig) -> dict[str, Any]:
-    return {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
-
-
 def _load(source: ModelConfig) -> Any:
     try:
-        config = AutoConfig.from_pretrained(source.path, **hub_options(source))
+        config = AutoConfig.from_pretrained(source.path, **source.hub_options)
         if getattr(config, "quantization_config", None):
             raise ValueError("it is quantised; train the unquantised model")
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source.path, dtype=torch.float32, output_loading_info=True, **hub_options(source)
+            source.path, dtype=torch.float32, output_loading_info=True, **source.hub_options
         )
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise InputError(f"model.path: cannot load {source.path}: {error}") from error
@@ -114,7 +110,7 @@ def _load(source: ModelConfig) -> Any:
 
 
 def _build_empty(source: ModelConfig, tied: bool) -> Any:
-    config = AutoConfig.from_pretrained(source.path, **hub_options(source))
+    config = AutoConfig.from_pretrained(source.path, **source.hub_options)
     config.tie_word_embeddings = tied
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(

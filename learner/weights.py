@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from huggingface_hub import save_torch_state_dict
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -17,7 +16,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from learner import lora
 from learner.policy import Policy
-from learner.sharding import hub_options, local
+from learner.sharding import local
 from schemas.config import ModelConfig
 
 Fetch = Callable[[Tensor], Tensor]
@@ -71,10 +70,7 @@ def write_model(
 ) -> None:
     """A folder that `from_pretrained` loads."""
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        save_torch_state_dict(tensors, folder, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(f"cannot write {folder}: {error}") from error
+    save_torch_state_dict(tensors, folder, metadata={"format": "pt"})
     config = config_in(policy, torch.float32)
     if policy.model.is_remote_code():
         custom_object_save(policy.model, folder, config=config)
@@ -89,16 +85,13 @@ def write_adapter(
 ) -> None:
     """A folder that peft and vLLM load."""
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        save_file(tensors, folder / lora.WEIGHTS_FILE, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(f"cannot write {folder}: {error}") from error
+    save_file(tensors, folder / lora.WEIGHTS_FILE, metadata={"format": "pt"})
     (folder / lora.CONFIG_FILE).write_text(adapter.config_json, encoding="utf-8")
     _write_tokenizer(source, folder)
 
 
 def _write_tokenizer(source: ModelConfig, folder: Path) -> None:
-    tokenizer: Any = AutoTokenizer.from_pretrained(source.path, **hub_options(source))
+    tokenizer: Any = AutoTokenizer.from_pretrained(source.path, **source.hub_options)
     if source.chat_template:
         tokenizer.chat_template = source.chat_template
     tokenizer.save_pretrained(folder)

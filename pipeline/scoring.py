@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import arq.worker
@@ -15,12 +14,11 @@ from msgspec import Struct
 from pipeline.store import DISCONNECTED, Store
 from schemas import stats
 from schemas.errors import TaskError
-from schemas.messages import Reply, Row, Score, decode, encode
+from schemas.messages import Reply, Row, Score, Scoring, decode, encode
 
 JOB_SECONDS = 24 * 3600
 RESULT_SECONDS = 60
 
-Scoring = Callable[[Row, list[Reply]], Awaitable[list[Score]]]
 log = logging.getLogger(__name__)
 
 

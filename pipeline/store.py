@@ -12,8 +12,8 @@ from redis import exceptions
 from redis.asyncio import ConnectionPool, Redis
 
 from schemas.errors import InputError, RollstreamError
-from schemas.loading import without_password
 from schemas.messages import FORMAT, check_format
+from schemas.text import without_password
 
 LUA = Path(__file__).with_name("lua")
 RETRY_PAUSE = 0.25

@@ -47,9 +47,7 @@ class Chat:
         from transformers import AutoTokenizer
 
         try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(
-                model.path, revision=model.revision, trust_remote_code=model.trust_remote_code
-            )
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(model.path, **model.hub_options)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot load the tokenizer of {model.path}: {error}") from None
         if model.chat_template:

@@ -25,6 +25,7 @@ from rollout.wire import (
 from schemas.config import Config
 from schemas.errors import TaskError
 from schemas.messages import Message, Server
+from schemas.text import without_password
 
 JSON = {"Content-Type": "application/json"}
 # uvicorn closes a connection that has been idle for 5 seconds.
@@ -135,7 +136,8 @@ class InferenceClient:
                 faults += await self._is_healthy(server)
                 if faults > self._settings.retries:
                     cause = str(error) or "no reply within rollout.request_timeout"
-                    raise TaskError(f"{server.url} failed {faults} times: {cause}") from None
+                    url = without_password(server.url)
+                    raise TaskError(f"{url} failed {faults} times: {cause}") from None
         return completions
 
     async def _post(

@@ -16,6 +16,10 @@ class ControlError(Exception):
     """A control call failed. The message has the server's own words."""
 
 
+def base_url(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1")
+
+
 def control_session() -> aiohttp.ClientSession:
     # After a 500 vLLM resets the connection, which would swallow the next call on it.
     return aiohttp.ClientSession(

@@ -2,7 +2,6 @@
 
 import copy
 import uuid
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,9 +15,7 @@ from rollout.workflows.loading import load_workflow
 from rollout.workflows.playing import Outcome, Workflow, play
 from schemas.config import Config
 from schemas.errors import TaskError
-from schemas.messages import Reply, Row, Score, Segment, Task, Trajectory
-
-Scoring = Callable[[Row, list[Reply]], Awaitable[list[Score]]]
+from schemas.messages import Reply, Row, Scoring, Segment, Task, Trajectory
 
 # Replies in one request, which saves both ends CPU. vLLM takes at most its --max-num-seqs.
 MOST_AT_ONCE = 8

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Awaitable, Callable
@@ -23,6 +24,7 @@ from schemas.data import DataConfig
 from schemas.errors import InputError, TaskError
 from schemas.loading import load_config
 from schemas.messages import Reply
+from schemas.text import for_terminal, printable
 from workers import intake, process
 from workers.control import exporting
 from workers.control.offline_eval import evaluate_model
@@ -30,8 +32,10 @@ from workers.control.sft import sft as train_supervised
 from workers.insight import checks, console
 from workers.insight.audit import audit as audit_run
 from workers.insight.status import status_of
-from workers.learning.records import EVAL_FILE, read_lines
+from workers.jsonl import read_lines
+from workers.learning.records import EVAL_FILE
 from workers.supervision import launch
+from workers.supervision.archiving import archive
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +102,7 @@ async def dashboard(config: Config, arguments: Namespace) -> None:
 
 async def sft(config: Config, arguments: Namespace) -> int:
     if arguments.fresh:
-        await launch.archive(config)
+        await archive(config)
     return _report_end(config, await train_supervised(config))
 
 
@@ -192,12 +196,11 @@ async def status(config: Config, arguments: Namespace) -> None:
             f"Tasks: {queue.enqueued:,} enqueued, {queue.waiting:,} waiting, "
             f"{queue.leased:,} in flight, {queue.failed:,} failed"
         )
-    servers = {server.url: server for server in found.servers}
     for each in found.processes:
         _say(f"  {each.role:8} pid {each.pid} on {each.host}  {each.url or each.note}".rstrip())
-    for url, server in servers.items():
+    for server in found.servers:
         version = f", version {server.weights.label.version}" if server.weights else ""
-        _say(f"  {url}: {server.state}{version}  {server.reason}".rstrip())
+        _say(f"  {server.url}: {server.state}{version}  {server.reason}".rstrip())
 
 
 async def audit(config: Config, arguments: Namespace) -> int:
@@ -261,11 +264,13 @@ def _from_here(sources: list[str]) -> list[str]:
 
 
 def _say(text: str) -> None:
-    print(process.printable(text), flush=True)
+    print(for_terminal(text), flush=True)
 
 
 def _print_json(value: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")
+    # JSON need not escape the control characters from DEL up, and terminals act on some of them.
+    text = re.sub(r"[\x7f-\x9f]", lambda c: printable(c[0]), msgspec.json.encode(value).decode())
+    sys.stdout.buffer.write(text.encode() + b"\n")
 
 
 COMMANDS: dict[str, Callable[[Config, Namespace], Awaitable[int | None]]] = {

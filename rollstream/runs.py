@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import msgspec
-import orjson
 import uvloop
 from redis.exceptions import RedisError
 
@@ -24,6 +23,7 @@ from schemas.loading import load_config
 from schemas.section import NonNegative
 from workers import intake
 from workers.insight.status import Status, status_of
+from workers.jsonl import Follower
 from workers.learning.records import METRICS_FILE
 from workers.supervision import launch
 from workers.supervision.local_redis import live_url
@@ -74,12 +74,12 @@ class Run:
 
     def steps(self, after: int = 0) -> Iterator[dict[str, Any]]:
         """Each step's metrics, once and in order, for as long as the run is live."""
-        file, seen = self.config.folder / METRICS_FILE, (0, b"")
+        follower = Follower(self.config.folder / METRICS_FILE)
         while True:
             is_live = self._is_live()
-            for offset, line in _lines_after(file, *seen):
-                seen = offset, line
-                if (metrics := orjson.loads(line))["step"] > after:
+            follower.rewind_if_rewritten()
+            for metrics in follower.new_lines():
+                if metrics["step"] > after:
                     after = metrics["step"]
                     yield metrics
             if not is_live:
@@ -159,19 +159,6 @@ def enqueue(
 ) -> Enqueued:
     """`attach(config).enqueue(...)`. The run need not have started."""
     return attach(config).enqueue(rows, source=source, epochs=epochs, close=close)
-
-
-def _lines_after(file: Path, offset: int, last: bytes) -> Iterator[tuple[int, bytes]]:
-    """The lines after the one with this offset and text; all, if a replay has rewritten that."""
-    try:
-        with file.open("rb") as opened:
-            opened.seek(offset)
-            if opened.read(len(last)) != last:
-                opened.seek(0)
-            while (line := opened.readline()).endswith(b"\n"):
-                yield opened.tell() - len(line), line
-    except FileNotFoundError:
-        return
 
 
 def _result(coroutine: Coroutine[Any, Any, T]) -> T:

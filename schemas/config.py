@@ -64,6 +64,11 @@ class ModelConfig(Section, frozen=True):
     def name(self) -> str:
         return self.served_name or self.path
 
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        """For `from_pretrained`."""
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
 
 class EvalConfig(Section, frozen=True):
     """How `data.eval` is scored. A run does so at step 0 and at its end."""

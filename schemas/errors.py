@@ -15,3 +15,9 @@ class RestartError(RollstreamError):
 
 class TaskError(RollstreamError):
     """A fault of one task. The task is logged as failed with this reason, and the run goes on."""
+
+
+def first_error(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

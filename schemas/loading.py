@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from schemas.config import Config
 from schemas.errors import InputError
 from schemas.imports import allow_imports_from
+from schemas.text import without_password
 
 REDIS_URL_VARIABLE = "ROLLSTREAM_REDIS_URL"
 _SECRET = re.compile(r"(^|_)(token|(api|access)_?key|secret(_key)?|password)$", re.IGNORECASE)
@@ -55,41 +56,22 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     return config
 
 
-def concerns(config: Config) -> Iterable[str]:
-    """Settings that are allowed but seldom meant, each with its reason."""
-    if config.rollout.top_p < 1 or config.rollout.top_k > 0:
-        yield (
-            "rollout.top_p and rollout.top_k renormalise the sampler's logprobs over the kept "
-            "tokens, while the learner's cover the whole vocabulary. Importance ratios will be "
-            "biased below 1, and logprob_gap will show it."
-        )
-    if config.learner.run_ahead > config.learner.max_staleness / 2:
-        yield (
-            "learner.run_ahead is over half of learner.max_staleness. Tokens are about run_ahead "
-            "versions old on average, so many may be masked as stale."
-        )
-    if config.rollout.group_size == 1:
-        yield "rollout.group_size is 1. A reply with nothing to compare it to has advantage 0."
-
-
 def to_toml(config: Config) -> str:
     """The config as a file that `load_config` reads, with passwords and keys left out."""
-    return tomli_w.dumps(_public(msgspec.to_builtins(config)))
+    return tomli_w.dumps(_without_secrets(msgspec.to_builtins(config)))
 
 
-def without_password(url: str) -> str:
-    return re.sub(r"(?<=://)\S*@|(?<=[?&])password=[^&]*", "", url)
-
-
-def _public(value: Any) -> Any:
+def _without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
-        return {k: _public(v) for k, v in value.items() if v is not None and not _is_secret(k)}
+        return {
+            k: _without_secrets(v) for k, v in value.items() if v is not None and not _is_secret(k)
+        }
     if isinstance(value, list | tuple):
         # On a command line, a secret follows its flag, after a space or a "=".
         flags = [str(item).partition("=")[0] for item in value]
         secret = [flag.startswith("--") and _is_secret(flag) for flag in flags]
         return [
-            _public(item)
+            _without_secrets(item)
             for index, item in enumerate(value)
             if not secret[index]
             and not (index and secret[index - 1] and "=" not in value[index - 1])

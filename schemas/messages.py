@@ -1,5 +1,6 @@
 """What travels through Redis. Changing a field's meaning needs a new `FORMAT` and a migration."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
 
 import msgspec
@@ -101,6 +102,9 @@ class Score(Struct):
     reward: float
     rewards: dict[str, float] = {}
     """The unweighted parts of `reward`, by name."""
+
+
+Scoring = Callable[[Row, list[Reply]], Awaitable[list[Score]]]
 
 
 class Label(NamedTuple):

@@ -10,7 +10,6 @@ from pipeline.log import Log
 from pipeline.store import Store
 from schemas import stats
 from schemas.config import Config
-from schemas.errors import RollstreamError
 from schemas.messages import Label
 from workers.learning.training import Training
 from workers.process import background, join
@@ -54,7 +53,6 @@ class Controlled:
                 return await training.call("save", folder)
             case "load_state":
                 return await training.call("load", folder)
-        raise RollstreamError(f"Unknown command {command.name}.")
 
     async def _forward_backward(self, items: list[Any]) -> dict[str, Any]:
         ranks, settings = self.training.ranks, self.config.learner

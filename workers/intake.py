@@ -14,7 +14,6 @@ from typing import BinaryIO, cast
 from tqdm import tqdm
 
 from pipeline.backlog import Backlog, Enqueued
-from pipeline.sources import source_name
 from pipeline.spool import Spool
 from pipeline.store import Store, connect
 from schemas.config import Config
@@ -31,20 +30,6 @@ def spooled(rows: Iterable[Row]) -> Iterator[Spool]:
         spool = Spool(cast(BinaryIO, file))
         spool.fill(tqdm(rows, "Reading", unit=" rows", delay=1, leave=False, disable=None))
         yield spool
-
-
-def concerns(config: Config) -> Iterator[str]:
-    """Only warnings, since `enqueue` may yet bring a source of another name."""
-    data = config.data
-    known = {source_name(source) for source in data.train + data.eval}
-    named = {
-        *data.weights,
-        *(name for part in config.reward.parts.values() for name in part.sources),
-    }
-    for name in sorted(named - known) if data.train else ():
-        yield f"No source is named {name!r}. The sources are: {', '.join(sorted(known))}."
-    for source in set(data.train) & set(data.eval):
-        yield f"{source} is in both data.train and data.eval, so it is not held out."
 
 
 async def add(

@@ -5,7 +5,6 @@ import errno
 import gc
 import logging
 import os
-import re
 import signal
 import socket
 import sys
@@ -22,8 +21,9 @@ from redis.exceptions import RedisError
 from pipeline.registry import Registry
 from pipeline.store import Store, connect, explain
 from schemas.config import Config
-from schemas.errors import InputError, RestartError, RollstreamError
+from schemas.errors import InputError, RestartError, RollstreamError, first_error
 from schemas.messages import Process, Role
+from schemas.text import for_terminal
 
 T = TypeVar("T")
 
@@ -41,14 +41,9 @@ class Verdict(msgspec.Struct):
     final: bool
 
 
-def printable(text: str) -> str:
-    """Keeps users' text from sending escape codes to a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
-
-
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+        return for_terminal(super().format(record))
 
 
 def log_to(handler: logging.Handler, format: str = LOG_FORMAT) -> None:
@@ -77,19 +72,13 @@ def run(main: Coroutine[Any, Any, int | None]) -> int:
             # The first rank to fail knows the cause; the others only see that it is gone.
             with Path(os.environ[VERDICT_VARIABLE]).open("xb") as file:
                 file.write(msgspec.json.encode(verdict))
-        print(f"rollstream: {printable(verdict.message)}", file=sys.stderr, flush=True)
+        print(f"rollstream: {for_terminal(verdict.message)}", file=sys.stderr, flush=True)
     return verdict.code
 
 
 def collect_less_often() -> None:
     """Python's default costs a fifth of importing torch, and as much with many requests open."""
     gc.set_threshold(50_000, 20, 20)
-
-
-def first_error(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error
 
 
 def _explained(error: BaseException) -> BaseException:

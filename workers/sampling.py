@@ -2,15 +2,15 @@
 
 import importlib
 import os
-import resource
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from pipeline.scoring import ScoringClient
 from pipeline.store import Store
 from rollout.chat import Chat
 from rollout.client import InferenceClient
+from rollout.connections import allow_many_connections
 from rollout.groups import GroupSampler
 from rollout.model_files import inspect_model
 from schemas.config import Config
@@ -27,14 +27,6 @@ def import_transformers_without_torch() -> None:
         importlib.import_module("transformers.models.auto.tokenization_auto")
     finally:
         del sys.modules["torch"]
-
-
-def allow_many_connections() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # macOS reports no limit, and then refuses more than 10,240.
-    for wanted in (most, 10_240):
-        with suppress(ValueError, OSError):
-            return resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
 
 
 @asynccontextmanager

@@ -13,7 +13,7 @@ from learner.snapshots import snapshot_folder
 from pipeline.log import newest_weights
 from pipeline.registry import Registry
 from pipeline.store import Store
-from rollout.control import ServerControl, control_session
+from rollout.control import ServerControl, base_url, control_session
 from schemas.config import Config
 from schemas.errors import RollstreamError
 from workers.process import Heartbeat, background, cancel, join, on_signal, race
@@ -117,10 +117,6 @@ class Syncer:
             await self._resolve_urls()
 
 
-def base_url(url: str) -> str:
-    return url.rstrip("/").removesuffix("/v1")
-
-
 async def addresses(url: str) -> set[str]:
     """A URL for each address of the host. With TLS the name stays, as the certificate needs it."""
     url = base_url(url)
@@ -130,7 +126,9 @@ async def addresses(url: str) -> set[str]:
     found = await asyncio.get_running_loop().getaddrinfo(
         parts.hostname, parts.port or 80, family=socket.AF_INET, type=socket.SOCK_STREAM
     )
-    return {parts._replace(netloc=f"{each[4][0]!s}:{each[4][1]!s}").geturl() for each in found}
+    login = "".join(parts.netloc.rpartition("@")[:2])
+    places = {f"{login}{each[4][0]!s}:{each[4][1]!s}" for each in found}
+    return {parts._replace(netloc=place).geturl() for place in places}
 
 
 async def main(config: Config) -> None:

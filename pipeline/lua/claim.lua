@@ -1,11 +1,10 @@
 -- Lease tasks: first those whose worker fell silent, then new ones as far as admission allows.
 -- ARGV: worker, most tasks, lease in ms, room for suspects, then the room that a task needs after
 --       1, 2, ... lost attempts
--- Returns the last event, the servers, and {lease id, task, row, lost attempts} for each task.
+-- Returns the servers, and {lease id, task, row, lost attempts} for each task.
 local worker, wanted, lease, room = ARGV[1], tonumber(ARGV[2]), ARGV[3], tonumber(ARGV[4])
-local event = redis.call('XREVRANGE', prefix .. 'events', '+', '-', 'COUNT', 1)[1]
 local claimed = {}
-local result = {event and event[1] or '0', redis.call('HVALS', prefix .. 'servers'), claimed}
+local result = {redis.call('HVALS', prefix .. 'servers'), claimed}
 
 -- A version is live once every ready server has it.
 local live

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from pipeline.sources.values import printable
 from schemas.data import HUB, STDIN, WILDCARD, split_source
 from schemas.errors import InputError
+from schemas.text import printable
 
 _ENDING = re.compile(r"\.(jsonl|ndjson|json|csv|tsv)(\.gz)?\Z|\.parquet\Z", re.IGNORECASE)
 _ENDINGS = ".jsonl, .ndjson, .json, .csv, .tsv (each also with .gz) and .parquet"

@@ -12,10 +12,11 @@ from pipeline.sources.places import check_sources, files_of, format_of, hub_part
 from pipeline.sources.rows import to_row
 from pipeline.sources.tables import read_table
 from pipeline.sources.templates import placeholders
-from pipeline.sources.values import Records, not_a_row, printable
+from pipeline.sources.values import Records, not_a_row
 from schemas.data import HUB, STDIN, DataConfig, split_source
 from schemas.errors import InputError
 from schemas.messages import Row
+from schemas.text import printable
 
 OnInvalid = Callable[[InputError], None] | None
 

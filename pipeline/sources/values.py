@@ -1,7 +1,6 @@
 """Limits on a row, and its values as the JSON types that every later stage keeps unchanged."""
 
 import datetime
-import json
 import math
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
@@ -12,6 +11,7 @@ from uuid import UUID
 import orjson
 
 from schemas.errors import InputError
+from schemas.text import printable
 
 # The largest reply that the in-process stand-in for Redis is known to deliver.
 MAX_ROW_BYTES = 4 * 2**20
@@ -106,11 +106,6 @@ def is_unicode(text: str) -> bool:
 def kind_of(value: object) -> str:
     kinds = {str: "text", int: "a number", float: "a number", list: "a list", dict: "an object"}
     return "null" if value is None else kinds.get(type(value), f"a {type(value).__name__}")
-
-
-def printable(text: str) -> str:
-    """Someone's text, with nothing left in it that a terminal would act on."""
-    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
 
 
 def quoted(text: str) -> str:

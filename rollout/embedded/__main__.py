@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import gc
 import os
-import resource
 import signal
 import sys
 import traceback
@@ -13,13 +12,11 @@ from typing import TYPE_CHECKING
 import uvloop
 from aiohttp import web
 
+from rollout.connections import allow_many_connections
 from schemas.errors import InputError
 
 if TYPE_CHECKING:
     from rollout.embedded.engine import Engine
-
-# Also the most open files that macOS grants without being asked by an administrator.
-MAX_CONNECTIONS = 10240
 
 
 def positive(text: str) -> int:
@@ -75,7 +72,7 @@ async def serve(engine: "Engine", application: web.Application, host: str, port:
     runner = web.AppRunner(application, handler_cancellation=True, access_log=None)
     await runner.setup()
     try:
-        await web.TCPSite(runner, host, port, backlog=MAX_CONNECTIONS).start()
+        await web.TCPSite(runner, host, port, backlog=10_240).start()
     except (OSError, OverflowError) as error:
         raise InputError(f"Cannot listen on {host}:{port}: {error}") from error
     print(f"The embedded server is listening on {host}:{port}.", flush=True)
@@ -87,10 +84,7 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
     arguments = parse_arguments()
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MAX_CONNECTIONS if hard == resource.RLIM_INFINITY else min(hard, MAX_CONNECTIONS)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    allow_many_connections()
     try:
         uvloop.run(serve(*load(arguments), arguments.host, arguments.port))
     except InputError as error:

@@ -1,18 +1,15 @@
 """One configured reward: loaded, called, its result checked and its failure put into words."""
 
-import difflib
 import inspect
-import math
 import reprlib
-import traceback
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from rollout.rewards.signatures import Signature
 from rollout.rewards.wire import Values
+from rollout.user_code import describe, finite, load_callable, not_built_in, one_line
 from schemas.config import Config
 from schemas.errors import InputError, TaskError
 from schemas.imports import load
@@ -26,7 +23,6 @@ BUILT_IN = {
     "length": "rollout.rewards.text:Length",
     "judge": "rollout.rewards.judge:Judge",
 }
-_MAX_REASON = 600
 
 
 class Function:
@@ -35,10 +31,12 @@ class Function:
         part = config.reward.parts[name]
         key = "reward.fn" if isinstance(config.reward.fn, str) else f"reward.fn.{name}"
         if ":" in part.fn:
-            self._fn, kwargs = _users(part.fn, key), part.kwargs
+            self._fn, kwargs = load_callable(part.fn, key), part.kwargs
         else:
             self._fn, kwargs = _built_in(part.fn, part.kwargs, config, key), {}
         try:
+            if inspect.isclass(self._fn):
+                raise TypeError("it is a class. Name a function")
             self._signature = Signature(self._fn, kwargs, config.data)
         except (TypeError, ValueError) as error:
             raise InputError(f"{key}: {part.fn} cannot be a reward: {error}.") from None
@@ -67,47 +65,27 @@ class Function:
         details: Mapping[Any, Any] = {}
         if isinstance(result, dict) and "score" in result:
             details, result = result, result["score"]
-        if (number := _finite(result)) is None:
+        if (number := finite(result)) is None:
             raise TaskError(
                 f'returned {reprlib.repr(result)}, not a finite number or a dict with a "score"'
             )
         values[self.name] = number
         for key, detail in details.items():
-            if key != "score" and (number := _finite(detail)) is not None:
+            if key != "score" and (number := finite(detail)) is not None:
                 values[f"{self.name}/{key}"] = number
 
     def explain(self, error: BaseException) -> str:
         """The reason that a task fails with."""
         if isinstance(error, TaskError):
-            return _printable(f'reward "{self.name}" {error}.')
+            return one_line(f'reward "{self.name}" {error}.')
         code = getattr(inspect.unwrap(self._fn), "__code__", None)
-        place = _place(error, code.co_filename if code else "")
-        return (
-            f'reward "{self.name}" raised {_printable(f"{type(error).__name__}: {error}")}{place}'
-        )
-
-
-def _users(reference: str, key: str) -> Any:
-    try:
-        fn = load(reference, key)
-    except InputError as error:
-        place = _place(error.__cause__, reference.rpartition(":")[0]) if error.__cause__ else ""
-        raise InputError(f"{_printable(str(error)).removesuffix('.')}{place}.") from None
-    except SystemExit as error:
-        raise InputError(f"{key}: importing {reference} raised {error!r}.") from None
-    if inspect.isclass(fn) or not callable(fn):
-        raise InputError(f"{key}: {reference} is {reprlib.repr(fn)}. Name a function.")
-    return fn
+        file = code.co_filename if code else ""
+        return f'reward "{self.name}" raised {describe(error, file)}'
 
 
 def _built_in(name: str, options: dict[str, Any], config: Config, key: str) -> Any:
     if name not in BUILT_IN:
-        (nearest,) = difflib.get_close_matches(name, BUILT_IN, n=1, cutoff=0)
-        hint = f'"{name}:function"' if name.endswith(".py") else f'"{nearest}"'
-        raise InputError(
-            f"{key}: unknown reward {name!r}. Did you mean {hint}? Built in are "
-            f'{", ".join(BUILT_IN)}; your own is "file.py:function" or "package.module:function".'
-        )
+        raise not_built_in(key, "reward", name, BUILT_IN)
     kind = load(BUILT_IN[name], key)
     if name == "length":
         options = {"limit": config.rollout.max_tokens, **options}
@@ -119,28 +97,3 @@ def _built_in(name: str, options: dict[str, Any], config: Config, key: str) -> A
             f"{key}: {error}. The options of {name} go in [{table}.kwargs], and are: "
             f"{', '.join(kind.__struct_fields__)}."
         ) from None
-
-
-def _finite(value: Any) -> float | None:
-    if isinstance(value, str | bytes | bytearray):
-        return None
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return number if math.isfinite(number) else None
-
-
-def _place(error: BaseException, file: str) -> str:
-    """The last line that ran in `file`, or else the line that raised."""
-    ours = str(Path(__file__).parent), inspect.getfile(load), "<frozen"
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
-    found = [frame for frame in theirs if frame.filename == file] or theirs
-    return f" ({found[-1].filename}, line {found[-1].lineno})" if found else ""
-
-
-def _printable(text: str) -> str:
-    """One short line: an exception may quote a whole completion, control characters included."""
-    cut = text if len(text) <= _MAX_REASON else f"{text[:_MAX_REASON]}…"
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in cut)

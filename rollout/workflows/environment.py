@@ -11,7 +11,7 @@ from msgspec import Meta, field
 
 from rollout.chat import tools_of
 from rollout.episode import Episode, LimitReached
-from rollout.workflows.faults import finite_reward, load_callable
+from rollout.user_code import finite_reward, load_callable
 from rollout.workflows.threads import OwnThread
 from schemas.errors import InputError, TaskError
 from schemas.section import Section

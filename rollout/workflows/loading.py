@@ -1,15 +1,14 @@
 """From `rollout.workflow` and its keyword arguments to something that plays an episode."""
 
 import copy
-import difflib
 import inspect
 from typing import Any
 
 import msgspec
 
 from rollout.episode import Episode
+from rollout.user_code import load_callable, not_built_in
 from rollout.workflows.environment import EnvironmentWorkflow
-from rollout.workflows.faults import load_callable
 from rollout.workflows.playing import Workflow
 from rollout.workflows.threads import OwnThread
 from rollout.workflows.tools import ToolsWorkflow
@@ -37,13 +36,7 @@ def load_workflow(settings: RolloutConfig) -> Workflow | None:
 
 def _built_in(name: str, kwargs: dict[str, Any]) -> Workflow:
     if name not in BUILT_IN:
-        names = [SINGLE_TURN, *BUILT_IN]
-        (nearest,) = difflib.get_close_matches(name, names, n=1, cutoff=0)
-        hint = f"{name}:function" if name.endswith(".py") else nearest
-        raise InputError(
-            f'rollout.workflow: unknown workflow {name!r}. Did you mean "{hint}"? Built in are '
-            f'{", ".join(names)}; your own is "file.py:function" or "package.module:function".'
-        )
+        raise not_built_in("rollout.workflow", "workflow", name, [SINGLE_TURN, *BUILT_IN])
     kind = BUILT_IN[name]
     try:
         options = msgspec.convert(kwargs, kind.Options)

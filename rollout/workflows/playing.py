@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollout.episode import Episode, LimitReached
-from rollout.workflows.faults import describe, finite_reward, first_cause
-from schemas.errors import TaskError
+from rollout.user_code import describe, finite_reward
+from schemas.errors import TaskError, first_error
 
 Workflow = Callable[[Episode, dict[str, Any]], Awaitable[Any]]
 
@@ -53,7 +53,7 @@ async def _guarded(
         return Outcome(None if value is None else finite_reward(value, "The workflow"))
     # SystemExit would end the worker's event loop, and CancelledError would pass for our own.
     except (Exception, BaseExceptionGroup, SystemExit, asyncio.CancelledError) as raised:
-        error = first_cause(raised)
+        error = first_error(raised)
         # An agent's library has its own exception for a call that the gateway refused.
         if isinstance(error, LimitReached) or episode.refused_requests:
             return Outcome(interruption=describe(error))

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from rollout.episode import Episode, LimitReached
-from rollout.workflows.faults import load_callable
+from rollout.user_code import load_callable
 from rollout.workflows.threads import OwnThread
 from rollout.workflows.tool_calls import Call, Malformed
 from schemas.errors import InputError

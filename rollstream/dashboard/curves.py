@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from workers.insight.sinks import Follower, scalars
+from workers.jsonl import Follower, scalars
 from workers.learning.records import EVAL_FILE, METRICS_FILE
 
 POINTS = 400

@@ -10,8 +10,9 @@ from typing import Annotated, Any, BinaryIO
 import msgspec
 
 from rollstream.dashboard.curves import Step
-from schemas.loading import without_password
-from workers.learning.records import METRICS_FILE, last_line, rollouts_file
+from schemas.text import without_password
+from workers.jsonl import last_line
+from workers.learning.records import METRICS_FILE, rollouts_file
 
 PAGE = 30
 SCAN_BYTES = 32 << 20

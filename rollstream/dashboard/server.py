@@ -20,9 +20,10 @@ from rollstream.dashboard.rollouts import Place, Search, find_groups, read_group
 from rollstream.dashboard.tokens import TokenTexts
 from schemas.config import Config
 from schemas.errors import InputError, RollstreamError
-from schemas.loading import without_password
+from schemas.text import without_password
 from workers.insight.status import FINISHED_FILE, Status, status_of
-from workers.learning.records import EVAL_FILE, METRICS_FILE, last_line
+from workers.jsonl import last_line
+from workers.learning.records import EVAL_FILE, METRICS_FILE
 
 T = TypeVar("T")
 
@@ -86,9 +87,9 @@ class Dashboard:
             metrics = await asyncio.to_thread(last_line, folder / METRICS_FILE)
             status = Status(metrics.get("step", 0), "finished", "", metrics=metrics)
             if not (folder / FINISHED_FILE).exists():
-                reason = str(error) or f"no answer in {STATUS_TIMEOUT} seconds"
+                reason = without_password(str(error)) or f"no answer in {STATUS_TIMEOUT} seconds"
                 status.state, status.waiting_on = "unknown", f"Redis ({reason})"
-        return dict(_public(msgspec.to_builtins(status)))
+        return dict(msgspec.to_builtins(status))
 
 
 @asynccontextmanager
@@ -165,12 +166,3 @@ def _query(request: web.Request, kind: type[T]) -> T:
 
 def _json(value: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), content_type="application/json")
-
-
-def _public(value: Any) -> Any:
-    """Any message may quote a URL, and any URL may hold a password."""
-    if isinstance(value, dict):
-        return {key: _public(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_public(each) for each in value]
-    return without_password(value) if isinstance(value, str) else value

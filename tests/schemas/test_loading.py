@@ -3,7 +3,7 @@ import tomllib
 import pytest
 
 from schemas.errors import InputError
-from schemas.loading import concerns, load_config, to_toml
+from schemas.loading import load_config, to_toml
 
 MINIMAL = '[model]\npath = "org/model"\n'
 
@@ -61,13 +61,6 @@ def test_a_file_saved_on_windows_reads_the_same(load):
 def test_a_bad_config_is_refused_with_its_cause(load, text, message):
     with pytest.raises(InputError, match=message):
         load(text)
-
-
-@pytest.mark.parametrize("setting", ["rollout.top_p=0.9", "rollout.top_k=20"])
-def test_truncated_sampling_warns_and_says_why(load, setting):
-    assert list(concerns(load())) == []
-    [warning] = concerns(load(MINIMAL, setting))
-    assert "renormalise" in warning
 
 
 def test_the_saved_config_loads_again_and_holds_no_secret(load):

@@ -13,7 +13,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from schemas.loading import load_config
 from tests.support.waiting import until
-from workers.insight import sinks
+from workers.insight import forwarding
 from workers.process import cancel
 
 
@@ -23,7 +23,7 @@ def config_with(tmp_path, monkeypatch):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setattr(sinks, "FLUSH_SECONDS", 120)
+    monkeypatch.setattr(forwarding, "FLUSH_SECONDS", 120)
     (tmp_path / "run.toml").write_text('[run]\ndir = "run"\n[model]\npath = "some/model"\n')
     (tmp_path / "run").mkdir()
     (tmp_path / "trap").mkdir()
@@ -33,8 +33,8 @@ def config_with(tmp_path, monkeypatch):
 
 
 @asynccontextmanager
-async def forwarding(config):
-    task = asyncio.create_task(sinks.forward_metrics(config))
+async def sending(config):
+    task = asyncio.create_task(forwarding.forward_metrics(config))
     try:
         yield
         assert not task.done()
@@ -83,13 +83,13 @@ def wandb_records(file):
 
 async def test_tensorboard_gets_each_step_once_across_replay_and_resume(config_with, caplog):
     config = config_with("monitor.tensorboard=true")
-    async with forwarding(config):
+    async with sending(config):
         write(config, "metrics.jsonl", [1, 2, 3])
         await until(lambda: len(tensorboard_points(config, "train/reward_mean")) == 3)
         write(config, "metrics.jsonl", [1, 2, 3, 4])
         write(config, "eval.jsonl", [0])
     write(config, "metrics.jsonl", [1, 2])
-    async with forwarding(config):
+    async with sending(config):
         await until(sink_processes)
         write(config, "metrics.jsonl", [1, 2, 3, 4, 5])
         write(config, "eval.jsonl", [0, 2])
@@ -106,7 +106,7 @@ async def test_wandb_resumes_one_run_with_each_step_once_and_no_secret(config_wi
         'inference.args=["--api-key", "hunter2"]',
     )
     for steps, evaluated in (([1, 2], [0]), ([1, 2, 3], [0, 1])):
-        async with forwarding(config):
+        async with sending(config):
             await until(sink_processes)
             write(config, "metrics.jsonl", steps)
             write(config, "eval.jsonl", evaluated)
@@ -132,7 +132,7 @@ async def test_missing_package_is_one_warning_and_the_other_sink_works(
     monkeypatch.setitem(sys.modules, "wandb", None)
     config = config_with("monitor.wandb=project", "monitor.tensorboard=true")
     write(config, "metrics.jsonl", [1])
-    async with forwarding(config):
+    async with sending(config):
         await until(sink_processes)
     (warning,) = caplog.messages
     assert "`wandb` extra" in warning
@@ -142,7 +142,7 @@ async def test_missing_package_is_one_warning_and_the_other_sink_works(
 async def test_failing_sink_is_one_warning_that_names_its_log(config_with, caplog):
     config = config_with("monitor.tensorboard=true")
     (config.folder / "tensorboard").touch()
-    async with forwarding(config):
+    async with sending(config):
         await until(lambda: caplog.messages)
     (warning,) = caplog.messages
     assert str(config.folder / "logs/tensorboard.log") in warning
@@ -150,8 +150,8 @@ async def test_failing_sink_is_one_warning_that_names_its_log(config_with, caplo
 
 
 async def test_hung_sink_is_killed_when_the_run_ends(config_with, caplog, monkeypatch):
-    monkeypatch.setattr(sinks, "FLUSH_SECONDS", 0.1)
-    async with forwarding(config_with("monitor.tensorboard=true")):
+    monkeypatch.setattr(forwarding, "FLUSH_SECONDS", 0.1)
+    async with sending(config_with("monitor.tensorboard=true")):
         (process,) = await until(sink_processes)
         process.send_signal(signal.SIGSTOP)
     (warning,) = caplog.messages

@@ -9,6 +9,7 @@ from schemas.config import Config
 from schemas.errors import InputError
 from workers.learning import resume
 from workers.supervision.children import Child, role_command, role_environment
+from workers.supervision.services import ONLY_RANK
 
 
 def find_checkpoint(config: Config, wanted: str | None) -> tuple[Path, Checkpoint]:
@@ -45,7 +46,7 @@ async def export(config: Config, wanted: str | None, output: Path, *, adapter: b
     command = role_command(
         "control.exporting", source, str(output), "adapter" if adapter else "model"
     )
-    environment = role_environment(config) | {"CUDA_VISIBLE_DEVICES": ""}
+    environment = role_environment(config) | ONLY_RANK | {"CUDA_VISIBLE_DEVICES": ""}
     async with Child(command, environment, config.folder / "logs" / "export.log") as child:
         if await child.wait():
             raise child.error("The export")

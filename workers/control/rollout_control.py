@@ -11,6 +11,7 @@ from pipeline.log import newest_weights
 from pipeline.registry import Registry
 from rollout.chat import Chat
 from rollout.client import InferenceClient
+from rollout.connections import allow_many_connections
 from rollout.control import ControlError, ServerControl, control_session
 from rollout.groups import GroupSampler
 from rollout.rewards import RewardPool
@@ -19,7 +20,6 @@ from schemas.errors import TaskError
 from schemas.messages import Label, Row, Server, Task, Trajectory, Weights
 from workers.control.session import Session
 from workers.process import cancel
-from workers.sampling import allow_many_connections
 from workers.supervision import services
 
 INITIAL = Weights(Label(0, 0), trained=0)

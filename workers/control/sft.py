@@ -5,7 +5,6 @@ import logging
 import random
 import signal
 import time
-import uuid
 import zlib
 from array import array
 from collections import Counter
@@ -22,7 +21,7 @@ from schemas.config import Config
 from schemas.errors import InputError
 from workers.control.session import open_session
 from workers.control.train_control import TrainControl, control_training, examples_of
-from workers.insight.sinks import forward_metrics
+from workers.insight.forwarding import forward_metrics
 from workers.insight.status import FINISHED_FILE
 from workers.learning import resume
 from workers.learning.records import Records
@@ -42,16 +41,8 @@ async def sft(config: Config) -> bool:
         raise InputError("data.train is empty. Name the conversations to train on.")
     import_transformers_without_torch()
     async with only_one(config.folder, "supervisor"):
-        checkpoints, records = Checkpoints(config.folder), Records(config.folder)
-        checkpoints.remove_incomplete()
-        if saved := checkpoints.latest():
-            resume.refuse_changes(config, saved, "sft")
-            records.rewind(saved)
-        else:
-            settings = resume.settings_of(config)
-            saved = Checkpoint(kind="sft", run_id=uuid.uuid4().hex, position="", settings=settings)
-            records.history.touch()
-            checkpoints.commit(saved, records.history, keep=1)
+        saved = resume.starting_point(config, "sft", position="")
+        Records(config.folder).rewind(saved)
         (config.folder / FINISHED_FILE).unlink(missing_ok=True)
         # The schedule's length depends on the data, so each step is told its rate from here.
         unscheduled = replace(config, learner=replace(config.learner, lr_schedule="constant"))

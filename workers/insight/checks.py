@@ -10,22 +10,20 @@ from pipeline.registry import Registry
 from pipeline.sources import read_rows
 from pipeline.store import connect
 from rollout.chat import Chat, tools_of
-from rollout.control import ControlError, ServerControl, control_session
+from rollout.control import ControlError, ServerControl, base_url, control_session
 from rollout.groups import check_workflow
 from rollout.model_files import inspect_model
 from rollout.rewards import RewardPool
 from schemas.config import Config, ModelConfig
 from schemas.errors import InputError, TaskError
 from schemas.imports import load
-from schemas.loading import concerns, without_password
 from schemas.messages import Reply, Row
-from workers import intake
+from workers.insight.concerns import concerns
 from workers.learning import resume
 from workers.sampling import import_transformers_without_torch
 from workers.supervision.launch import plan
 from workers.supervision.local_redis import live_url, redis_program
 from workers.supervision.servers import vllm_executable
-from workers.syncer import base_url
 
 SAMPLE = 200
 
@@ -62,7 +60,7 @@ class _Checks:
         if learner.reference_model:
             inspect_model(ModelConfig(path=learner.reference_model), "learner.reference_model")
         yield "ok", f"resumes from step {checkpoint.step}" if checkpoint else "a new run"
-        for concern in (*concerns(self.settings), *intake.concerns(self.settings)):
+        for concern in concerns(self.settings):
             yield "warning", concern
 
     async def model(self) -> AsyncIterator[tuple[str, str]]:
@@ -119,7 +117,7 @@ class _Checks:
             async with connect(url, self.settings.run.name) as store:
                 await store.refuse_eviction()
                 processes = await Registry(store).processes()
-            yield "ok", f"{without_password(url)}, with {len(processes)} processes of this run"
+            yield "ok", f"{url}, with {len(processes)} processes of this run"
         elif program := redis_program():
             yield "ok", f"`train` starts {program}"
         else:

@@ -12,9 +12,10 @@ from tqdm import tqdm
 
 from pipeline.store import Store
 from schemas.config import Config
+from schemas.text import for_terminal
 from workers.insight.status import live_status
-from workers.learning.records import EVAL_FILE, read_lines
-from workers.process import printable
+from workers.jsonl import read_lines
+from workers.learning.records import EVAL_FILE
 
 _WARNING = re.compile(r"\d{4}-\d\d-\d\d [\d:,]+ WARNING (.*)")
 
@@ -42,7 +43,7 @@ async def relay_logs(files: Iterable[Path], *, everything: bool) -> None:
                 offsets[file] += len(data + newline)
                 for line in data.decode(errors="replace").splitlines():
                     if everything:
-                        print(printable(line), file=sys.stderr)
+                        print(for_terminal(line), file=sys.stderr)
                     elif warning := _WARNING.match(line):
                         log.warning("%s", warning[1])
 
@@ -69,7 +70,7 @@ async def show_progress(config: Config, store: Store) -> None:
             waiting = (
                 f"waiting on {status.waiting_on}" if status.state in ("starting", "waiting") else ""
             )
-            summary = printable(", ".join(filter(None, [figures, waiting])))
+            summary = for_terminal(", ".join(filter(None, [figures, waiting])))
             step = status.metrics.get("step", 0)
             if not bar.disable:
                 bar.n = min(step, config.run.steps or step)

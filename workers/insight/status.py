@@ -12,8 +12,10 @@ from pipeline.registry import Registry
 from pipeline.store import Store, connect
 from schemas.config import Config
 from schemas.messages import Process, Server
+from schemas.text import without_password
 from workers.insight import symptoms
-from workers.learning.records import METRICS_FILE, last_lines
+from workers.jsonl import last_lines
+from workers.learning.records import METRICS_FILE
 from workers.supervision.local_redis import live_url
 from workers.supervision.locks import holder, lock_path
 
@@ -53,8 +55,17 @@ class Status(msgspec.Struct):
 async def status_of(config: Config) -> Status:
     if url := live_url(config):
         async with connect(url, config.run.name) as store:
-            return await live_status(config, store)
+            found = msgspec.to_builtins(await live_status(config, store))
+        return msgspec.convert(_without_passwords(found), Status)
     return _at_rest(config, _from_metrics(config))
+
+
+def _without_passwords(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_passwords(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_passwords(each) for each in value]
+    return without_password(value) if isinstance(value, str) else value
 
 
 def _from_metrics(config: Config) -> Status:

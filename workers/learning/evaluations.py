@@ -6,7 +6,8 @@ from typing import Self
 
 from schemas.config import Config
 from schemas.messages import Label
-from workers.learning.records import EVAL_FILE, read_lines
+from workers.jsonl import read_lines
+from workers.learning.records import EVAL_FILE
 from workers.process import cancel, race
 from workers.supervision.children import Child, role_command, role_environment
 

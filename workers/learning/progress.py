@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import shutil
-import uuid
 from typing import Self
 
 from msgspec.structs import replace
@@ -34,15 +33,7 @@ class Progress:
     @classmethod
     async def take_over(cls, config: Config, store: Store) -> Self:
         """Go back to the last checkpoint, and fence out every earlier learner."""
-        checkpoints, records = Checkpoints(config.folder), Records(config.folder)
-        checkpoints.remove_incomplete()
-        saved = checkpoints.latest()
-        if saved is None:
-            settings = resume.settings_of(config)
-            saved = Checkpoint(run_id=uuid.uuid4().hex, position=START, settings=settings)
-            records.history.touch()
-            checkpoints.commit(saved, records.history, keep=1)
-        resume.refuse_changes(config, saved)
+        saved, records = resume.starting_point(config, "train", START), Records(config.folder)
         await store.refuse_eviction()
         self = cls(config, Log(store, await _next_incarnation(config, store)), saved)
         found = await self.log.begin(saved.run_id, saved.stamp)

@@ -13,13 +13,13 @@ from statistics import fmean
 from typing import Any
 
 import msgspec
-import orjson
 
 from learner.checkpoints import HISTORY_FILE, Checkpoint, Checkpoints, write_atomically
 from pipeline.batches import Cut, Outcome
 from schemas import stats
 from schemas.config import Config
 from schemas.messages import NOT_SAMPLED, Failure, Group, Segment, Trajectory
+from workers.jsonl import read_lines
 
 METRICS_FILE = "metrics.jsonl"
 EVAL_FILE = "eval.jsonl"
@@ -180,24 +180,3 @@ def _tokens(segments: list[Segment]) -> dict[str, list[Any]]:
         "versions": versions,
         "segment_starts": starts,
     }
-
-
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The complete lines of a JSONL file that may be growing, or may not exist yet."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [orjson.loads(line) for line in lines]
-
-
-def last_lines(path: Path, count: int) -> list[dict[str, Any]]:
-    """Up to `count` complete lines from the end, without reading the whole file."""
-    try:
-        with path.open("rb") as file:
-            start = file.seek(max(0, file.seek(0, os.SEEK_END) - (1 << 18)))
-            lines = file.read().split(b"\n")[bool(start) : -1]
-        return [orjson.loads(line) for line in lines[-count:]]
-    except (FileNotFoundError, orjson.JSONDecodeError):
-        return []
-
-
-def last_line(path: Path) -> dict[str, Any]:
-    return next(iter(last_lines(path, 1)), {})

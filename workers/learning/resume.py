@@ -1,13 +1,14 @@
-"""Which settings a run may change when it resumes, and which ones a replay must use."""
+"""Where a run resumes, which settings it may change then, and which ones a replay must use."""
 
 import os
+import uuid
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from learner.checkpoints import Checkpoint
+from learner.checkpoints import HISTORY_FILE, Checkpoint, Checkpoints
 from schemas.config import Config
 from schemas.errors import InputError
 from schemas.learner import LearnerConfig
@@ -26,6 +27,21 @@ _MECHANICS = {
     *("pack_tokens", "compile", "activation_checkpointing", "offload_optimizer"),
     *("checkpoint_every", "keep_checkpoints", "max_log_mib"),
 }
+
+
+def starting_point(config: Config, kind: Literal["train", "sft"], position: str) -> Checkpoint:
+    """The latest checkpoint, if the config may resume it. A new run gets one at step 0."""
+    checkpoints = Checkpoints(config.folder)
+    checkpoints.remove_incomplete()
+    if saved := checkpoints.latest():
+        refuse_changes(config, saved, kind)
+        return saved
+    first = Checkpoint(
+        kind=kind, run_id=uuid.uuid4().hex, position=position, settings=settings_of(config)
+    )
+    (history := config.folder / HISTORY_FILE).touch()
+    checkpoints.commit(first, history, keep=1)
+    return first
 
 
 def settings_of(config: Config) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -49,8 +50,8 @@ class Child:
 
     async def __aenter__(self) -> Self:
         self.log.parent.mkdir(parents=True, exist_ok=True)
-        self._scratch = tempfile.TemporaryDirectory(prefix="rollstream-")
-        self._verdict = Path(self._scratch.name, "verdict")
+        # Not in the run folder, whose disk may be full. It exists only once the child has failed.
+        self._verdict = Path(tempfile.gettempdir(), f"rollstream-{uuid.uuid4().hex}")
         environment = {"PYTHONUNBUFFERED": "1", **os.environ, **self.environment}
         self._lifeline, theirs = socket.socketpair()
         with theirs, self.log.open("ab") as log:
@@ -89,7 +90,7 @@ class Child:
         self._tether.kill()
         self._tether.wait()
         self._lifeline.close()
-        self._scratch.cleanup()
+        self._verdict.unlink(missing_ok=True)
 
     def tree(self) -> list[psutil.Process]:
         with suppress(psutil.Error):

@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import socket
-import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
@@ -26,14 +25,16 @@ from pipeline.store import Store, connect, reach
 from rollout.model_files import inspect_model
 from schemas.config import Config
 from schemas.errors import InputError
-from schemas.loading import concerns, to_toml
+from schemas.loading import to_toml
 from workers import intake
 from workers.insight import console
-from workers.insight.sinks import forward_metrics
+from workers.insight.concerns import concerns
+from workers.insight.forwarding import forward_metrics
 from workers.insight.status import FINISHED_FILE
 from workers.learning import resume
 from workers.process import Heartbeat, background, on_signal, race
 from workers.supervision import services
+from workers.supervision.archiving import archive
 from workers.supervision.local_redis import LocalRedis, is_durable, live_url, own_redis
 from workers.supervision.locks import holder, lock_path, only_one
 from workers.supervision.placement import Placement, place, visible_gpus
@@ -195,7 +196,7 @@ async def _owning_folder(config: Config, placement: Placement) -> AsyncIterator[
         if checkpoint := Checkpoints(config.folder).latest():
             resume.refuse_changes(config, checkpoint)
             log.info("Resuming %s from step %d.", config.folder, checkpoint.step)
-        for concern in (*concerns(config), *intake.concerns(config)):
+        for concern in concerns(config):
             log.warning("%s", concern)
         log.info("%s", placement)
         (config.folder / FINISHED_FILE).unlink(missing_ok=True)
@@ -223,27 +224,3 @@ async def _beat_for(redis: LocalRedis, config: Config, store: Store) -> None:
     while True:
         await Heartbeat(store, config.run.lease, "redis", redis.pid).beat()
         await asyncio.sleep(min(1, config.run.lease / 4))
-
-
-async def archive(config: Config) -> None:
-    """Sets the run aside under a dated name, in Redis and on disk. Nothing is deleted."""
-    for role in ("supervisor", "learner", "redis"):
-        if other := holder(lock_path(config.folder, role)):
-            raise InputError(f"The run is live (process {other[0]} on {other[1]}). Stop it first.")
-    when = time.strftime("%Y%m%d-%H%M%S")
-    if config.redis.url:
-        async with _connected(config) as store:
-            if any(each.role == "learner" for each in await Registry(store).processes()):
-                raise InputError("A learner is running under this run.name. Stop it first.")
-            if set(await store.counters()) != {"format"}:
-                await store.rename(f"{config.run.name}-{when}")
-                log.info("The old run's queue is now named %s-%s.", config.run.name, when)
-    if config.folder.exists():
-        if (
-            not (config.folder / "logs").exists()
-            and not (config.folder / "locks").exists()
-            and any(config.folder.iterdir())
-        ):
-            raise InputError(f"--fresh would move {config.folder}, which is not a run folder.")
-        archive = config.folder.rename(f"{config.folder}-{when}")
-        log.info("The old run is now in %s.", archive)

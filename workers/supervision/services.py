@@ -24,9 +24,12 @@ from workers.supervision.placement import Gpu, Placement
 from workers.supervision.servers import InferenceServer
 from workers.supervision.supervisor import Service
 
+# torchrun replaces these. Without it, they hide those that a cluster's launcher may have set.
+ONLY_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+
 
 class RanksService(Service):
-    """The learner's ranks on this machine, under torchrun, each running `role`."""
+    """The learner's ranks on this machine, each running `role`."""
 
     def __init__(self, placement: Placement, role: str) -> None:
         config = self.config = placement.config
@@ -35,17 +38,21 @@ class RanksService(Service):
             # Micro-batches differ in size, which would otherwise fragment the GPU's memory.
             setting = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
             environment["PYTORCH_CUDA_ALLOC_CONF"] = setting
-        super().__init__("learner", role_command(role), environment | role_environment(config))
+        environment |= ONLY_RANK | role_environment(config)
+        super().__init__("learner", role_command(role), environment)
 
     async def prepare(self) -> Sequence[str]:
         learner = self.config.learner
+        if learner.nodes == learner.ranks == 1:
+            # With nobody to meet, torchrun would only add an import of torch to each recovery.
+            return self.command
+        folder = self.config.folder / "locks" / f"rendezvous-{learner.node_rank}"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
         meeting = [f"--node-rank={learner.node_rank}", f"--rdzv-endpoint={learner.rendezvous}"]
         settings = f"timeout={learner.timeout:.0f}"
         if learner.nodes == 1:
             # Through files, since torch's TCP store always listens on every interface.
-            folder = self.config.folder / "locks" / "rendezvous"
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(parents=True)
             meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={folder / 'torchrun'}"]
             meeting, settings = [*meeting, "--local-addr=127.0.0.1"], "store_type=file"
             self.environment = dict(self.environment) | {
@@ -54,7 +61,11 @@ class RanksService(Service):
             }
         return [
             *(*PYTHON, "-m", "torch.distributed.run", *meeting, f"--rdzv-conf={settings}"),
-            *(f"--nnodes={learner.nodes}", f"--nproc-per-node={learner.ranks}"),
+            *(
+                f"--nnodes={learner.nodes}",
+                f"--nproc-per-node={learner.ranks}",
+                f"--log-dir={folder}",
+            ),
             # torchrun puts each rank in a session of its own, out of the outer tether's reach.
             *("--no-python", *TETHER, *self.command),
         ]
@@ -133,7 +144,7 @@ def _environment(placement: Placement, name: str, gpus: list[Gpu]) -> dict[str, 
     # Threads that outnumber the cores spin against each other, at ten times the cost.
     threads = max(1, usable_cores() // ((learner.ranks or 1) + len(placement.replicas) + 1))
     defaults = {"OMP_NUM_THREADS": str(1 if gpus and name != "learner" else threads)}
-    if learner.nodes == 1 and inference.host == "127.0.0.1" and not inference.urls:
+    if learner.nodes == 1 and inference.is_local:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     shared = set(placement.learner_gpus) & set(placement.server_gpus)

@@ -1,0 +1,73 @@
+"""What rewards and workflows share: loading the user's code, and telling its faults in a line."""
+
+import difflib
+import math
+import reprlib
+import sysconfig
+import traceback
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import schemas
+from schemas.errors import InputError, TaskError
+from schemas.imports import load
+from schemas.text import printable
+
+_OURS = (f"{Path(__file__).parent}/", f"{Path(schemas.__file__).parent}/", "<frozen")
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LONGEST = 600
+
+
+def load_callable(reference: str, key: str) -> Any:
+    try:
+        found = load(reference, key)
+    except (InputError, SystemExit) as error:
+        cause = error if isinstance(error, SystemExit) else error.__cause__
+        if cause is None:
+            raise
+        raise InputError(f"{key}: importing {reference} raised {describe(cause)}.") from None
+    if not callable(found):
+        raise InputError(f"{key}: {reference} is {reprlib.repr(found)}. Name a function.")
+    return found
+
+
+def not_built_in(key: str, kind: str, name: str, built_in: Collection[str]) -> InputError:
+    (nearest,) = difflib.get_close_matches(name, built_in, n=1, cutoff=0)
+    hint = f"{name}:function" if name.endswith(".py") else nearest
+    return InputError(
+        f'{key}: unknown {kind} {name!r}. Did you mean "{hint}"? Built in are '
+        f'{", ".join(built_in)}; your own is "file.py:function" or "package.module:function".'
+    )
+
+
+def describe(error: BaseException, file: str = "") -> str:
+    """The exception, and the last line that ran: in `file`, in the user's files, or anywhere."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(_OURS)]
+    found = (
+        [frame for frame in theirs if frame.filename == file]
+        or [frame for frame in theirs if not frame.filename.startswith(_LIBRARIES)]
+        or theirs
+    )
+    text = one_line(f"{type(error).__name__}: {error}")
+    return f"{text} ({found[-1].filename}, line {found[-1].lineno})" if found else text
+
+
+def one_line(text: str) -> str:
+    """An exception may quote a whole reply, control characters included."""
+    return printable(text if len(text) <= _LONGEST else text[:_LONGEST] + "…")
+
+
+def finite(value: Any) -> float | None:
+    """None for all that is no finite number, text that spells one included."""
+    try:
+        return float(value) if not isinstance(value, str) and math.isfinite(value) else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def finite_reward(value: Any, giver: str) -> float:
+    if (number := finite(value)) is None:
+        raise TaskError(f"{giver} gave the reward {reprlib.repr(value)}, not a finite number.")
+    return number

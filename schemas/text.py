@@ -1,0 +1,19 @@
+"""Makes other people's text fit for a terminal, a log or a page."""
+
+import json
+import re
+
+
+def printable(text: str, keep: str = "") -> str:
+    """With every character escaped that a terminal could act on, except those in `keep`."""
+    # A source's name passes through here on its way into task ids, so the escapes must not change.
+    return "".join(c if c.isprintable() or c in keep else json.dumps(c)[1:-1] for c in text)
+
+
+def without_password(text: str) -> str:
+    """Any message may quote a URL, and any URL may hold a password."""
+    return re.sub(r"(?<=://)\S*@|(?<=[?&])password=[^&\s]*", "", text)
+
+
+def for_terminal(text: str) -> str:
+    return printable(without_password(text), keep="\n\t")
