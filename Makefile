@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 .PHONY: demo test test-gpu lint docs
 
 demo: .venv/installed
-	$(BIN)/rollstream train examples/quickstart/config.toml
+	$(BIN)/rollstream train examples/quickstart/config.toml $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not gpu" $(ARGS)

@@ -28,15 +28,16 @@ from schemas.loading import load_config
 from tests.support.runs import Run, tiny_config
 from tests.support.tiny import write_tiny_model
 from workers.insight.status import status_of
-from workers.learning.records import last_line
+from workers.jsonl import last_line
 from workers.supervision.local_redis import live_url
 
 RUN_AHEAD, LEASE, STALL_TIMEOUT = 1, 2, 3
-ROLES = ("rollout", "scorer", "server", "syncer", "learner", "redis")
+ROLES = ("rollout", "scorer", "redis", "server", "syncer", "learner")
 FAULTS = (
-    *(f"{verb} {role}" for role in ROLES for verb in ("kill", "stop")),
+    *(f"stop {role}" for role in ROLES),
     *("kill server in an update", "kill syncer in an update", "kill learner in a checkpoint"),
     *("cut redis", "kill supervisor", "stop supervisor", "kill everything"),
+    *(f"kill {role}" for role in ROLES),
 )
 
 
@@ -156,9 +157,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=600, help="the fewest to train")
+    parser.add_argument("--lr", type=float, default=2e-4, help="low, to learn through most faults")
     args = parser.parse_args()
     plan = [FAULTS[index % len(FAULTS)] for index in range(args.faults)]
     random.Random(args.seed).shuffle(plan)
     with tempfile.TemporaryDirectory() as scratch:
-        # A low rate, so that the model is still learning during most of the faults.
-        print(json.dumps(measure(Path(scratch), plan, args.seed, lr=2e-4, steps=600), indent=2))
+        print(json.dumps(measure(Path(scratch), plan, args.seed, args.lr, args.steps), indent=2))

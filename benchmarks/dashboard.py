@@ -1,4 +1,4 @@
-"""Times the dashboard's routes on a generated run: python benchmarks/dashboard.py"""
+"""Times the dashboard's routes on a generated run: python -m benchmarks.dashboard"""
 
 import argparse
 import asyncio

@@ -31,9 +31,8 @@ from tests.support.tiny import WORDS, write_tiny_model
 
 LOSSES = ("dppo", "ppo", "cispo", "gspo", "decoupled_ppo")
 RUN_AHEADS = (0, 4, 16)
-SEEDS = (0, 1, 2)
 DIGITS, GROUPS, GROUP_SIZE, UPDATES = 3, 16, 8, 2
-STEPS, LR = 120, 1e-3
+LR = 1e-3
 EVALUATE_EVERY, EVALUATION_PROMPTS = 10, 256
 
 Curves = dict[tuple[str, int], np.ndarray]
@@ -71,7 +70,7 @@ def sample_groups(model: Any, version: int) -> list[Group]:
     return [Group("", Row(""), episodes[start : start + GROUP_SIZE]) for start in starts]
 
 
-def train(folder: Path, loss: str, run_ahead: int, seed: int) -> list[float]:
+def train(folder: Path, loss: str, run_ahead: int, seed: int, steps: int) -> list[float]:
     """The newest weights' reward on fresh prompts, every few steps from step 0."""
     write_tiny_model(folder, seed, initializer_range=0.08)
     settings = LearnerConfig(loss=loss, lr=LR, updates_per_batch=UPDATES, max_staleness=run_ahead)
@@ -80,14 +79,14 @@ def train(folder: Path, loss: str, run_ahead: int, seed: int) -> list[float]:
     published: deque[dict[str, Tensor]] = deque(maxlen=run_ahead + 1)
     torch.manual_seed(seed)
     curve = []
-    for version in range(STEPS + 1):
+    for version in range(steps + 1):
         published.append({n: torch.empty(shape, dtype=d) for n, d, shape in trainer.manifest})
         trainer.snapshot_target = published[-1]
         trainer.snapshot()
         if version % EVALUATE_EVERY == 0:
             sampler.load_state_dict(published[-1])
             curve.append(roll_out(sampler, EVALUATION_PROMPTS, 1)[2].mean().item())
-        if version < STEPS:
+        if version < steps:
             sampler.load_state_dict(published[0])
             groups = sample_groups(sampler, max(version - run_ahead, 0))
             batch = prepare(groups, version, settings, 1, trainer.packs)
@@ -105,16 +104,16 @@ def table(curves: Curves) -> str:
     return "\n".join(lines)
 
 
-def plot(curves: Curves, file: Path) -> None:
+def plot(curves: Curves, last: int, file: Path) -> None:
     figure = Figure(figsize=(9, 3), layout="constrained")
     panels = figure.subplots(1, len(RUN_AHEADS), sharey=True)
-    steps = range(0, STEPS + 1, EVALUATE_EVERY)
+    steps = range(0, last + 1, EVALUATE_EVERY)
     for panel, run_ahead in zip(panels, RUN_AHEADS, strict=True):
         for loss in LOSSES:
             rewards = curves[loss, run_ahead]
             panel.plot(steps, rewards.mean(0), label=loss)
             panel.fill_between(steps, rewards.min(0), rewards.max(0), alpha=0.12)
-        panel.set(title=f"run_ahead {run_ahead}", xlabel="step", xlim=(0, STEPS), ylim=(0, 1))
+        panel.set(title=f"run_ahead {run_ahead}", xlabel="step", xlim=(0, last), ylim=(0, 1))
     panels[0].set_ylabel("reward")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.savefig(file, dpi=100)
@@ -123,16 +122,19 @@ def plot(curves: Curves, file: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Compare the losses on stale samples.")
     parser.add_argument("plot", type=Path, help="the image to write")
-    file = parser.parse_args().plot
+    parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    steps, seeds = arguments.steps, range(arguments.seeds)
     torch.set_num_threads(1)
     disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         curves = {
-            case: np.array([train(Path(folder), *case, seed) for seed in SEEDS])
+            case: np.array([train(Path(folder), *case, seed, steps) for seed in seeds])
             for case in product(LOSSES, RUN_AHEADS)
         }
     print(table(curves))
-    plot(curves, file)
+    plot(curves, steps, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """How often the `math` reward agrees with GSM8K's labelled model solutions.
 
-    python benchmarks/math_agreement.py example_model_solutions.jsonl
+    python -m benchmarks.math_agreement example_model_solutions.jsonl
 
 The file is from github.com/openai/grade-school-math. Exits with 1 below 99%.
 """

@@ -29,7 +29,7 @@ from rollout.model_files import inspect_model
 from schemas.config import Config
 from schemas.errors import InputError
 from schemas.loading import load_config
-from workers.learning.records import read_lines
+from workers.jsonl import read_lines
 from workers.supervision import launch
 from workers.supervision.children import PYTHON, Child
 from workers.supervision.placement import visible_gpus

@@ -13,11 +13,11 @@ import psutil
 
 from benchmarks.workload import EOS, PROMPT_TOKENS
 from rollout.client import JSON
+from rollout.connections import allow_many_connections
 from rollout.control import ServerControl
 from rollout.wire import Sampling, decode_reply, encode_request
 from schemas.config import Config
-from workers.learning.records import last_line
-from workers.sampling import allow_many_connections
+from workers.jsonl import last_line
 from workers.supervision.children import Child
 from workers.supervision.placement import Gpu
 

@@ -29,5 +29,10 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def other_model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("other-model"), seed=1)
+
+
+@pytest.fixture(scope="session")
 def vllm_command():
     return os.environ.get("ROLLSTREAM_TEST_VLLM") or missing("vLLM, named by ROLLSTREAM_TEST_VLLM")

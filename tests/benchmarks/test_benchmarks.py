@@ -1,9 +1,8 @@
 """The benchmarks count the right tokens, and still run against the code that they measure."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
+import re
+import shlex
 
 import pytest
 import torch
@@ -11,18 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import figures, throughput
 from benchmarks.workload import EOS, PROMPT_TOKENS, WORKLOADS, write_workload
+from schemas.learner import LOSS_NAMES
+from tests.support.manual import PAGES, ROOT, commands, shell, shown
 from tests.support.needs import missing
 from workers.supervision.local_redis import redis_program
-
-ROOT = Path(__file__).parents[2]
-
-
-def benchmark(name, *args):
-    redis_program() or missing("redis-server")
-    command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, args)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def metrics(*counts_by_step):
@@ -82,21 +73,65 @@ def test_the_workload_ends_replies_at_its_mean_length(tmp_path):
     assert 1 / ending == pytest.approx(workload.mean_tokens, rel=0.15)
 
 
-def test_both_modes_of_the_throughput_benchmark_have_a_valid_config(tmp_path):
+@pytest.fixture
+def run(tmp_path):
+    """Runs a command of the manual, with flags that make it brief. What it writes is temporary."""
+    redis_program() or missing("redis-server")
+    (tmp_path / "docs").mkdir()
+
+    def run(command, flags=""):
+        command = f"{command} {flags}".replace("~/", f"{tmp_path}/")
+        return shell(command, tmp_path, PYTHONPATH=ROOT)
+
+    return run
+
+
+def test_the_commands_for_a_gpu_have_valid_flags_and_configs(tmp_path):
     (tmp_path / "model").mkdir()
-    arguments = throughput.parser().parse_args(["1.5b", "--folder", str(tmp_path)])
-    ours, sync = (throughput.Benchmark(arguments).config(part)[0] for part in ("async", "sync"))
-    assert (ours.learner.run_ahead, sync.learner.run_ahead) == (4, 0)
-    assert (ours.learner.groups_per_step, ours.learner.max_staleness) == (32, 8)
+    run_ahead = {}
+    for command in commands(*PAGES):
+        if command.startswith("python -m benchmarks.throughput 1.5b"):
+            flags = [*shlex.split(command)[3:], "--folder", str(tmp_path)]
+            arguments = throughput.parser().parse_args(flags)
+            [part] = arguments.only
+            run_ahead[part] = throughput.Benchmark(arguments).config(part)[0].learner.run_ahead
+    assert (run_ahead["async"], run_ahead["sync"], len(run_ahead)) == (4, 0, 3)
 
 
-def test_one_worker_has_4096_requests_in_flight_and_every_token_is_packed():
-    result = json.loads(benchmark("overhead", "--only", "in-flight", "--steps", 2))
+def test_throughput_is_compared_with_the_synchronous_mode_and_with_trl(run, tmp_path):
+    run(shown("pip install --no-deps"))
+    brief = "--steps 1 --trl-steps 1 --generation-seconds 0.5 --set learner.run_ahead=1"
+    brief += " --set learner.groups_per_step=1 --set rollout.max_tokens=8"
+    report = run(shown("python -m benchmarks.throughput tiny"), brief)
+    assert "async / sync" in report and "async / TRL" in report
+    results = json.loads((tmp_path / "runs/tiny/results.json").read_text())
+    assert all(0 < results[part]["trained_tokens"] <= 8 * 8 for part in throughput.PARTS)
+
+
+def test_one_worker_has_4096_requests_in_flight_and_every_token_is_packed(run):
+    result = json.loads(run(shown("python -m benchmarks.overhead"), "--only in-flight --steps 2"))
     assert result["in_flight"] == 4096
     assert result["tokens"] == pytest.approx(2 * 32 * 8 * 40, rel=0.02)
     assert set(result["ns_per_token"]) == {"rollout", "scorer", "redis", "packing"}
 
 
-def test_the_enqueue_benchmark_counts_what_reached_the_queue():
-    result = json.loads(benchmark("enqueue", "--rows", 3000).splitlines()[-1])
-    assert result["queued"] == 3000
+def test_the_enqueue_benchmark_counts_what_reached_the_queue(run):
+    output = run(shown("python -m benchmarks.enqueue"), "--rows 3000")
+    assert json.loads(output.splitlines()[-1])["queued"] == 3000
+
+
+def test_the_dashboard_benchmark_times_every_kind_of_request(run):
+    assert run(shown("python -m benchmarks.dashboard"), "--steps 50").count("ms CPU") == 9
+
+
+def test_every_loss_gets_a_row_and_a_curve(run, tmp_path):
+    table = run(shown("python -m benchmarks.losses"), "--steps 1 --seeds 1")
+    assert set(re.findall(r"^\| `(\w+)`", table, re.M)) == set(LOSS_NAMES) - {"sft"}
+    assert (tmp_path / "docs/losses.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_math_reward_is_held_against_each_label(run, tmp_path):
+    row = {"question": "6 * 7?", "ground_truth": "A: 42"}
+    row |= {f"model {n}": {"solution": f"A: {n}", "is_correct": n == 42} for n in (41, 42)}
+    (tmp_path / "example_model_solutions.jsonl").write_text(json.dumps(row))
+    assert "2 of 2 labels agree" in run(shown("python -m benchmarks.math_agreement"))

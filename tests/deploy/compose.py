@@ -5,14 +5,15 @@ import os
 import re
 import shutil
 import subprocess
-import sysconfig
-from pathlib import Path
 
+from rollout.model_files import ModelShape
+from tests.support.manual import ACTIVATED_PATH, ROOT
 from tests.support.needs import missing
 from tests.support.runs import Run
-from tests.support.servers import free_port
+from workers.supervision.children import free_port
 
-ROOT = Path(__file__).parents[2]
+CONFIG = ROOT / "examples/project/config.toml"
+MODEL = ModelShape(4096, 600_000_000, 28, 1024, 3072, 57_344)
 OVERRIDES = {
     "two-gpus": [],
     "one-gpu": ["docker-compose.one-gpu.yml"],
@@ -20,11 +21,13 @@ OVERRIDES = {
 }
 
 
+def program():
+    found = os.environ.get("ROLLSTREAM_TEST_COMPOSE") or shutil.which("docker-compose")
+    return found or missing("docker-compose, on PATH or named by ROLLSTREAM_TEST_COMPOSE")
+
+
 def resolve(clone, flavour, **dotenv):
     """The services of a fresh clone, which has a .env only if settings are given."""
-    program = os.environ.get("ROLLSTREAM_TEST_COMPOSE") or shutil.which("docker-compose")
-    if not program:
-        missing("docker-compose, on PATH or named by ROLLSTREAM_TEST_COMPOSE")
     clone.mkdir(exist_ok=True)
     files = [
         shutil.copy(ROOT / name, clone) for name in ("docker-compose.yml", *OVERRIDES[flavour])
@@ -33,7 +36,7 @@ def resolve(clone, flavour, **dotenv):
         (clone / ".env").write_text("".join(f"{key}={value}\n" for key, value in dotenv.items()))
     done = subprocess.run(
         [
-            program,
+            program(),
             *(f"--file={file}" for file in files),
             "--profile=cli",
             "config",
@@ -96,7 +99,7 @@ class LocalStack(Run):
             env=os.environ
             | {key: value for key, value in self.env.items() if key != "ROLLSTREAM_REDIS_URL"}
             | {"HOME": str(self.scratch / "cache")}
-            | {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"}
+            | {"PATH": ACTIVATED_PATH}
             | {key: self._mapped(value) for key, value in given.items() if value is not None},
             stdin=subprocess.DEVNULL,
             stdout=output,

@@ -3,16 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from rollout.model_files import ModelShape
 from rollstream.cli import parser
 from schemas.loading import load_config
-from tests.deploy.compose import OVERRIDES, ROOT, resolve, settings_of
+from tests.deploy.compose import CONFIG, MODEL, OVERRIDES, program, resolve, settings_of
+from tests.support.manual import PAGES, ROOT, commands, shell
 from workers.supervision.placement import GIB, Gpu, place
 from workers.supervision.services import syncer
 
-CONFIG = ROOT / "examples/project/config.toml"
 ROLES = ("learner", "vllm", "rollout", "scorer", "dashboard")
-MODEL = ModelShape(4096, 600_000_000, 28, 1024, 3072, 57_344)
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +85,16 @@ def test_stopping_leaves_time_to_drain_and_to_checkpoint(services):
     for name in ("vllm", "rollout", "scorer"):
         assert seconds(services[name]["stop_grace_period"]) > config.run.drain_timeout
     assert {"vllm", "scorer"} <= services["rollout"]["depends_on"].keys()
+
+
+def test_the_manuals_commands_have_real_flags_and_services(stacks):
+    typed = [each.partition("docker compose ")[2] for each in commands(*PAGES)]
+    for arguments in filter(None, typed):
+        # Compose refuses an unknown flag before it prints its help, and needs no engine for that.
+        flags = re.split(r" (?:cli|vllm)\b(?!=)", arguments)[0]
+        assert "Usage:" in shell(f"{program()} {flags} --help", ROOT)
+    named = re.findall(r"(?:--scale|--rm|--no-deps) (\w+)", " ".join(typed))
+    assert named and set(named) <= stacks["two-gpus"].keys()
 
 
 def test_the_default_project_waits_for_enqueue():

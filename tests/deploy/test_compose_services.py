@@ -1,14 +1,18 @@
 import json
 import re
+import shutil
 import stat
 import sys
 from collections import Counter
+from contextlib import closing
 
 import pytest
 import redis
 
-from tests.deploy.compose import LocalStack
-from tests.support.runs import tiny_config
+from tests.deploy.compose import CONFIG, LocalStack
+from tests.support.manual import shell, shown
+from tests.support.runs import read_jsonl, tiny_config
+from tests.support.tiny import write_copy_task
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="the containers' scripts need Linux"
@@ -75,6 +79,21 @@ def test_redis_makes_a_private_password_and_keeps_it_and_its_data(stack):
     _, client = start_redis(stack)
     assert client.get_connection_kwargs() == address
     assert client.get("kept") == "yes"
+
+
+def test_the_manuals_commands_reach_the_default_project_from_the_host_and_from_cli(tmp_path):
+    def in_cli(command):
+        return stack.finish(stack.up("cli", *command.partition(" cli ")[2].split()))
+
+    project = shutil.copytree(CONFIG.parent, tmp_path / "examples/project")
+    write_copy_task(tmp_path / "more.jsonl", 5)
+    with closing(LocalStack(tmp_path, project / CONFIG.name)) as stack:
+        start_redis(stack)
+        on_host = shown("export ROLLSTREAM_REDIS_URL=$("), shown("rollstream enqueue examples/")
+        assert "Enqueued 5 tasks" in shell("\n".join(on_host), tmp_path)
+        in_cli(shown("docker compose run --rm cli rollstream enqueue"))
+        status = in_cli(shown("docker compose run --rm cli rollstream status"))
+    assert f"{5 + 2 * len(read_jsonl(project / 'train.jsonl'))} enqueued" in status
 
 
 def test_the_cpu_services_train_what_is_enqueued_while_they_scale_and_drain(stack):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.compose import ROOT
+from tests.support.manual import ROOT
 from tests.support.needs import missing
 
 pytestmark = pytest.mark.skipif(

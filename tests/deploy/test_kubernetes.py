@@ -2,10 +2,10 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from rollout.model_files import ModelShape
 from rollstream.cli import parser
 from schemas.loading import load_config
-from tests.deploy.compose import ROOT, settings_of
+from tests.deploy.compose import CONFIG, MODEL, settings_of
+from tests.support.manual import ROOT
 from workers.supervision.placement import GIB, Gpu, place
 
 ITEMS = yaml.safe_load((ROOT / "deploy/kubernetes.yaml").read_text())["items"]
@@ -14,8 +14,6 @@ PODS = {
     for each in ITEMS
     if "template" in each["spec"]
 }
-CONFIG = ROOT / "examples/project/config.toml"
-MODEL = ModelShape(4096, 600_000_000, 28, 1024, 3072, 57_344)
 
 
 def arguments(role):

@@ -1,18 +1,20 @@
-"""The learner on two network namespaces that share only a cable and the run folder."""
+"""The manual's set-up for several machines, on two network namespaces with one run folder."""
 
 import shutil
 import subprocess
+import tomllib
 from contextlib import ExitStack
 
 import pytest
 
+from tests.support.manual import ACTIVATED_PATH, ROOT, blocks, shown
 from tests.support.needs import missing
 from tests.support.tiny import write_copy_task
 from workers.supervision.local_redis import redis_program
 
-ADDRESSES = ("10.77.0.1", "10.77.0.2")
+ADDRESSES = ("10.0.0.1", "10.0.0.2")
 PARTITION = """table inet partition {
-    chain input { type filter hook input priority 0; iifname "cable" drop; }
+    chain input { type filter hook input priority 0; iifname "eth0" drop; }
 }"""
 
 
@@ -42,15 +44,15 @@ def machines(tmp_path):
         missing("util-linux, iproute2 and nftables")
     with ExitStack() as cleanup:
         first, second = Machine(cleanup), Machine(cleanup)
-        first.run(f"ip link add cable type veth peer name cable netns {second.holder.pid}")
+        first.run(f"ip link add eth0 type veth peer name eth0 netns {second.holder.pid}")
         for machine, address in zip((first, second), ADDRESSES, strict=True):
-            machine.run(f"ip address add {address}/24 dev cable")
-            machine.run("ip link set cable up")
+            machine.run(f"ip address add {address}/24 dev eth0")
+            machine.run("ip link set eth0 up")
             machine.run("ip link set lo up")
         redis = subprocess.Popen(
             [
                 *(*first.prefix, redis_program() or missing("redis-server")),
-                *("--bind", ADDRESSES[0], "--protected-mode", "no", "--save", ""),
+                *("--bind", ADDRESSES[0], "--requirepass", "PASSWORD", "--save", ""),
                 *("--unixsocket", "redis.sock"),
             ],
             cwd=tmp_path,
@@ -62,26 +64,33 @@ def machines(tmp_path):
         yield first, second
 
 
-def test_a_learner_on_two_machines_finishes_after_a_partition_heals(machines, tiny_run, tmp_path):
+def test_a_run_on_two_machines_finishes_after_a_partition_heals(machines, tiny_run, tmp_path):
+    [(_, additions)] = blocks(ROOT / "docs/deployment.md", "toml")
+    tables = tomllib.loads(additions)
+    brief = {"timeout": 10, "groups_per_step": 8, "checkpoint_every": 2}
     run = tiny_run(
-        env={"GLOO_SOCKET_IFNAME": "cable"},
         run={"lease": 4, "max_restarts": 30},
         data={"train": []},
-        redis={"url": f"unix://{tmp_path}/redis.sock"},
-        learner={
-            "nodes": 2,
-            "rendezvous": f"{ADDRESSES[0]}:29500",
-            "timeout": 10,
-            "groups_per_step": 8,
-            "checkpoint_every": 2,
-        },
+        learner=tables["learner"] | brief,
+        inference=tables["inference"] | {"transport": "gloo"},
     )
+    shutil.copy(run.config, run.config.with_name("run.toml"))
+    run.env["ROLLSTREAM_REDIS_URL"] = f"unix://:PASSWORD@{tmp_path}/redis.sock"
+    run.env["PATH"] = ACTIVATED_PATH
+    exports = f"{shown('export ROLLSTREAM_REDIS_URL=redis:')}; {shown('export GLOO_SOCKET')}"
+
+    def start(machine, command):
+        script = f"{exports}; exec {command} --set run.dir={run.folder} --set 'inference.gpus=[]'"
+        return run.spawn([*machine.prefix, "bash", "-c", script])
+
     first, second = machines
-    over_cable = f"redis.url=redis://{ADDRESSES[0]}"
     nodes = [
-        run.start("train", set=[over_cable], prefix=first.prefix),
-        run.start("learner", set=[over_cable, "learner.node_rank=1"], prefix=second.prefix),
+        start(first, shown("rollstream learner run.toml")),
+        start(second, shown("rollstream learner run.toml --set")),
     ]
+    start(second, shown("rollstream serve"))
+    start(first, shown("rollstream worker rollout"))
+    start(first, shown("rollstream worker scorer"))
     run.call("enqueue", write_copy_task(tmp_path / "before.jsonl", 80, seed=1))
     run.wait_for_step(3)
 

@@ -1,42 +1,31 @@
-"""What the README and the manual show must work as shown, here with the tiny model.
+"""What the README and the manual show must work as shown, here with the tiny model."""
 
-Commands that need several machines are only parsed. tests/deploy runs their like, and `make demo`
-is test_package's quick start.
-"""
-
-import os
 import re
 import shlex
-import subprocess
-import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 import tomli_w
 
-from rollstream.cli import parser
 from schemas.loading import load_config
+from tests.support.manual import PAGES, ROOT, blocks, commands, shell, shown
 from tests.support.tiny import write_copy_task
 from workers.learning.resume import FIXED
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+ON_ONE_MACHINE = [each for each in commands(*PAGES) if re.match(r"rollstream \w+ config", each)]
+NOT_RUN = {
+    "it is the command that runs these tests": r"make test$",
+    "it needs a Docker engine or a cluster": r"\b(docker (compose|build)|kubectl) ",
+    "it needs a GPU": r"benchmarks\.throughput 1\.5b",
+}
 
 
-def blocks(language, pages=PAGES):
+def snippets(language):
     return [
         pytest.param(text, id=f"{page.stem}-{number}")
-        for page in pages
-        for number, text in enumerate(
-            re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
-        )
+        for page in PAGES
+        for number, (_, text) in enumerate(blocks(page, language))
     ]
-
-
-def commands(pages):
-    lines = [line for block in blocks("sh", pages) for line in block.values[0].splitlines()]
-    return [shlex.split(line, comments=True) for line in lines if line.startswith("rollstream ")]
 
 
 def fill_in(folder, model):
@@ -55,42 +44,33 @@ def fill_in(folder, model):
         write_copy_task(folder / f"{name}.jsonl", 8 if name == "eval" else 200, seed)
 
 
-def run_in(folder, *command):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(
-        command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
-    return done.stdout
+def test_every_command_is_run_by_some_test_or_has_a_reason_not_to_be():
+    tests = "".join(file.read_text() for file in ROOT.glob("tests/**/*.py"))
+    run = {shown(start) for _, start in re.findall(r"""shown\((["'])(.+?)\1\)""", tests)}
+    left = set(commands(*PAGES)) - run - set(ON_ONE_MACHINE)
+    assert [each for each in left if not re.search("|".join(NOT_RUN.values()), each)] == []
+    languages = {language for page in PAGES for language, _ in blocks(page)}
+    assert languages <= {"sh", "python", "toml", "text", "mermaid"}
 
 
 def test_the_commands_run_one_after_another(tmp_path, tiny_model):
-    shown = commands([page for page in PAGES if page.stem != "deployment"])
-    assert len(shown) > 10
-    for command in shown:
-        run_in(tmp_path, *command)
-        if command[1] == "init":
+    (tmp_path / "replies.jsonl").write_text('{"completion": "4", "answer": "4"}')
+    for command in ON_ONE_MACHINE:
+        shell(command, tmp_path)
+        if command.startswith("rollstream init"):
             fill_in(tmp_path, tiny_model)
     for folder in ("runs/config/model", "runs/warm-up/model", "exported"):
         assert (tmp_path / folder / "model.safetensors").exists()
 
 
-@pytest.mark.parametrize("command", commands([ROOT / "docs/deployment.md"]), ids=" ".join)
-def test_a_command_for_several_machines_is_understood(command, tmp_path):
-    (tmp_path / "run.toml").write_text(
-        'model.path = "a/b"\nlearner = {nodes = 2, rendezvous = "a:1"}'
-    )
-    load_config(tmp_path / "run.toml", parser().parse_args(command[1:]).set)
-
-
-@pytest.mark.parametrize("code", blocks("python"))
+@pytest.mark.parametrize("code", snippets("python"))
 def test_a_python_snippet_runs(code, tmp_path, tiny_model):
     (tmp_path / "config.toml").write_text((ROOT / "rollstream/starter.toml").read_text())
     fill_in(tmp_path, tiny_model)
-    run_in(tmp_path, sys.executable, "-c", code)
+    shell(f"python -c {shlex.quote(code)}", tmp_path)
 
 
-@pytest.mark.parametrize("text", blocks("toml"))
+@pytest.mark.parametrize("text", snippets("toml"))
 def test_a_config_snippet_loads(text, tmp_path):
     (tmp_path / "config.toml").write_text(text)
     load_config(tmp_path / "config.toml", ["model.path=a/b"])
@@ -105,12 +85,16 @@ def test_an_example_config_loads(config):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [heading.replace(" ", "-") for heading in headings]
 
 
 def test_the_configuration_page_is_current():
-    generated = run_in(ROOT, sys.executable, "docs/configuration.py")
+    generated = shell("python docs/configuration.py", ROOT)
     assert generated == (ROOT / "docs/configuration.md").read_text(), "Run `make docs`."
 
 

@@ -1,22 +1,29 @@
 """Rollstream as users install it, run from an empty folder outside the checkout."""
 
-import os
+import re
 import shutil
 import site
 import subprocess
 import sys
 import venv
-from pathlib import Path
 
 import pytest
 
+from tests.support.manual import ROOT, shell, shown
 from tests.support.runs import read_jsonl
 
-ROOT = Path(__file__).parents[2]
+ONE_STEP = "--set run.steps=1 --set learner.groups_per_step=1 --set learner.run_ahead=0"
 
 
 def pip(*args):
     subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, args)], check=True)
+
+
+def test_make_demo_prints_the_held_out_reward_before_and_after(tmp_path, tiny_model):
+    """One step of it. The next test has its own model."""
+    brief = f"{ONE_STEP} --set run.dir={tmp_path} --set model.path={tiny_model}"
+    output = shell(f"{shown('make demo')} ARGS='{brief}'", ROOT)
+    assert re.findall(r"Held-out reward at step (\d): [01]\.", output) == ["0", "1"]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -34,20 +41,8 @@ def test_an_installed_copy_trains_the_quick_start(source, tmp_path):
     (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
 
     project = shutil.copytree(ROOT / "examples/quickstart", tmp_path / "project")
-    settings = ["run.dir=run", "run.steps=1", "data.eval=[]", "inference.engine=embedded"]
-    settings += [
-        "learner.groups_per_step=1",
-        "learner.run_ahead=0",
-    ]
-    command = [
-        tmp_path / "env/bin/rollstream",
-        "train",
-        "config.toml",
-        *(f"--set={each}" for each in settings),
-    ]
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    done = subprocess.run(command, cwd=project, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    brief = f"{ONE_STEP} --set run.dir=run --set 'data.eval=[]'"
+    shell(f"{tmp_path}/env/bin/rollstream train config.toml {brief}", project, PYTHONPATH="")
     assert read_jsonl(project / "run/metrics.jsonl")[0]["logprob_gap"] < 1e-3
     assert (project / "run/model/model.safetensors").exists()
     assert (packages / "rollstream/dashboard/static/main.js").exists()

@@ -8,8 +8,8 @@ from statistics import mean
 import pytest
 
 from tests.rollout.episodes import DIGITS
+from tests.support.manual import ROOT
 from tests.support.needs import missing
-from tests.support.servers import ROOT
 
 TINY = [
     f"model.chat_template={json.dumps(DIGITS)}",

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import socket
 import subprocess
 import sys
 
@@ -23,6 +22,7 @@ from tests.learner.reference import (
     share_of,
 )
 from tests.learner.two_ranks import ALGORITHMS, CASES, ONE_SAMPLE, two_steps
+from workers.supervision.children import free_port
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +40,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def seen(folder, pytestconfig):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     processes = [
         subprocess.Popen(
             [sys.executable, "-m", "tests.learner.two_ranks", folder, rank],

@@ -15,13 +15,13 @@ from pipeline.sources.values import MAX_ROW_BYTES
 from schemas.data import DataConfig
 from schemas.errors import InputError
 from schemas.messages import Row
+from tests.support.manual import ROOT
 
 RECORDS = [{"question": "Café, or tea?", "answer": "007"}, {"question": "a\nb", "answer": "1.50"}]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 BODY = '"Café, or tea?",007\n"a\nb",1.50\n'
 CSV = "question,answer\n" + BODY
 ROWS = [Row(record["question"], record["answer"], {}, "d") for record in RECORDS]
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(autouse=True)

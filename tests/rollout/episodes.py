@@ -12,7 +12,8 @@ from rollout.chat import Chat
 from rollout.client import InferenceClient
 from rollout.groups import GroupSampler
 from schemas.config import Config, ModelConfig
-from schemas.messages import NOT_SAMPLED, Label, Row, Score, Server, Task, Weights
+from schemas.messages import NOT_SAMPLED, Row, Score, Task
+from tests.support.faults import ready, serving
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END = "<|im_end|>"
@@ -67,10 +68,6 @@ def sampled(segment):
     return [token for token, version in pairs if version != NOT_SAMPLED]
 
 
-def ready(url, version=0):
-    return Server(url, "ready", Weights(Label(1, version), 0))
-
-
 class Script:
     """Gives the replies in order, and then the last again. Each is text or ids."""
 
@@ -104,16 +101,8 @@ class Script:
 
     @asynccontextmanager
     async def serving(self):
-        app = web.Application()
-        app.router.add_post("/inference/v1/generate", self._generate)
-        runner = web.AppRunner(app, handler_cancellation=True)
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-        try:
+        async with serving(self._generate) as self.url:
             yield self.url
-        finally:
-            await runner.cleanup()
 
     def check(self, trajectory):
         """Each sampled token is trained once, after the very ids that it was sampled after."""

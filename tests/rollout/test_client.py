@@ -13,16 +13,12 @@ from rollout.control import ServerControl, control_session
 from rollout.wire import Sampling
 from schemas.config import Config, ModelConfig
 from schemas.errors import TaskError
-from schemas.messages import Label, Server, Weights
+from schemas.messages import Server
 from schemas.rollout import RolloutConfig
-from tests.support.faults import error, reply, serving
+from tests.support.faults import error, ready, reply, serving
 from tests.support.waiting import until
 
 PROMPT = [2, 3, 4]
-
-
-def ready(url, version=0):
-    return Server(url, "ready", Weights(Label(1, version), 0))
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.raw_api import GENERATE, PROMPT, connect, gap, gaps, logprobs, plain_logits
-from tests.support.tiny import EOS, write_tiny_model
+from tests.support.tiny import EOS
 from tests.support.waiting import until
 
 LONG_PROMPT = [2 + (i * i + i // 7) % 10 for i in range(300)]
@@ -17,11 +17,6 @@ LONG_PROMPT = [2 + (i * i + i // 7) % 10 for i in range(300)]
 async def api(server_url, tiny_model):
     async with connect(server_url, tiny_model) as api:
         yield api
-
-
-@pytest.fixture(scope="module")
-def other_model(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("other-model"), seed=1)
 
 
 async def test_server_describes_itself(api):

@@ -17,23 +17,10 @@ from rollout.embedded.scheduler import Scheduler
 from rollout.embedded.sequence import Sequence
 from rollout.embedded.weights import Weights
 from schemas.errors import InputError
+from tests.learner.models import SHAPE
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
 
-SHAPE = dict(
-    vocab_size=12,
-    hidden_size=32,
-    intermediate_size=48,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    head_dim=8,
-    max_position_embeddings=128,
-    initializer_range=0.2,
-    bos_token_id=None,
-    eos_token_id=1,
-    pad_token_id=0,
-)
 ARCHITECTURES = {
     "llama": {"tie_word_embeddings": True},
     "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
@@ -49,7 +36,7 @@ def write_model(tiny_model, tmp_path):
         folder = tmp_path / f"{kind}-{seed}"
         shutil.copytree(tiny_model, folder)
         torch.manual_seed(seed)
-        config = AutoConfig.for_model(kind, **SHAPE | settings)
+        config = AutoConfig.for_model(kind, **SHAPE | {"max_position_embeddings": 128} | settings)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         return str(folder)
 

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
+from tests.support.manual import ROOT
 from tests.support.raw_api import GENERATE, PROMPT, connect, gap, logprobs
-from tests.support.servers import ROOT, embedded_server
-from tests.support.tiny import write_tiny_model
+from tests.support.servers import embedded_server
 
 TIMEOUT = timedelta(seconds=60)
 
@@ -24,11 +24,6 @@ async def api(embedded_url, tiny_model):
     async with connect(embedded_url, tiny_model) as api:
         yield api
         await api.post("/shutdown_weight_transfer_engine")
-
-
-@pytest.fixture(scope="module")
-def other_model(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("other-model"), seed=1)
 
 
 @pytest.fixture

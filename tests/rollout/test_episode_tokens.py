@@ -22,7 +22,6 @@ from tests.rollout.episodes import (
     chat_for,
     encode,
     ids_of,
-    ready,
     rig_at,
     sampled,
     scripted,
@@ -31,6 +30,7 @@ from tests.rollout.episodes import (
     user,
     versions_of,
 )
+from tests.support.faults import ready
 
 MORE = f"\n<|im_start|>user\nMore{END}\n{SPEAK}"
 THOUGHTS = [f"<think>step {n}</think>Reply {n}{END}" for n in range(3)]

@@ -15,11 +15,11 @@ from tests.rollout.episodes import (
     Script,
     chat_for,
     encode,
-    ready,
     scripted,
     text_of,
     user,
 )
+from tests.support.faults import ready
 from tests.support.waiting import until
 
 FINE = f"Fine{END}"

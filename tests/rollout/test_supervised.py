@@ -7,8 +7,8 @@ from schemas.config import ModelConfig
 from schemas.data import DataConfig
 from schemas.errors import InputError
 from schemas.messages import Row
+from tests.rollout.episodes import SMOL
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORGETS_THOUGHTS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{{ m.content if loop.last else m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"

@@ -11,8 +11,9 @@ from rollout.groups import check_workflow
 from rollout.workflows import playing
 from schemas.errors import InputError, TaskError
 from schemas.loading import load_config
-from tests.rollout.episodes import END, Script, encode, ready, scripted, text_of, turns, user
-from tests.support.servers import ROOT
+from tests.rollout.episodes import END, Script, encode, scripted, text_of, turns, user
+from tests.support.faults import ready
+from tests.support.manual import ROOT
 from tests.support.waiting import until
 
 FINE = f"Fine{END}"

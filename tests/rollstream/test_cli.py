@@ -1,6 +1,7 @@
 """Commands that answer without training, and what they say about bad input."""
 
 import asyncio
+import base64
 import json
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from rollstream.cli import parser
 from schemas.loading import load_config
 from tests.support.faults import serving
 from tests.support.runs import ROLLSTREAM
-from tests.support.servers import free_port
+from workers.supervision.children import free_port
 
 
 @pytest.mark.parametrize(
@@ -59,14 +60,14 @@ async def test_a_gated_or_unknown_model_is_told_apart(tiny_run, code, advice):
 def test_a_dry_run_prints_tasks_and_a_bad_row_adds_nothing(tiny_run, redis_server, tmp_path):
     file = tmp_path / "rows.jsonl"
     file.write_text(
-        '{"question": "2+2?\\u001b[2J", "answer": "007", "level": 3}\n{"answer": "4"}\n'
+        '{"question": "2+2?\\u001b[2J\\u009b2J", "answer": "007", "level": 3}\n{"answer": "4"}\n'
     )
     run = tiny_run(redis={"url": redis_server.url})
     assert "rows.jsonl, row 2" in run.call("enqueue", file, code=2).stderr
     dry = run.call("enqueue", "--dry-run", "--skip-invalid", file)
-    task = {"prompt": "2+2?\x1b[2J", "answer": "007", "extra": {"level": 3}, "source": "rows"}
+    task = {"prompt": "2+2?\x1b[2J\x9b2J", "answer": "007", "extra": {"level": 3}, "source": "rows"}
     assert [json.loads(line) for line in dry.stdout.splitlines()] == [task]
-    assert "Skipped 1" in dry.stderr and "\x1b" not in dry.stdout
+    assert "Skipped 1" in dry.stderr and dry.stdout.strip().isprintable()
     assert redis_server.client.dbsize() == 0
     assert "Enqueued 2 tasks" in run.call("enqueue", file, "--skip-invalid", "--epochs", 2).stdout
     assert run.status()["queue"]["waiting"] == 2
@@ -110,6 +111,22 @@ def test_check_tries_every_part_and_names_all_that_fail(tiny_run):
     ]
     lines = [line.split() for line in run.call("check", set=broken, code=2).stdout.splitlines()]
     assert [line[0] for line in lines if line[1] == "failed"] == ["template", "reward", "servers"]
+
+
+async def test_a_servers_password_is_sent_to_it_and_shown_nowhere(tiny_run):
+    logins = set()
+
+    async def refuse(request):
+        logins.add(request.headers.get("Authorization"))
+        return web.Response(status=401)
+
+    async with serving(refuse) as url:
+        run = tiny_run(inference={"urls": [url.replace("//", "//me:hunter2@")], "start_timeout": 1})
+        checked = await asyncio.to_thread(run.call, "check", code=2)
+        trained = await asyncio.to_thread(run.call, "train", code=1)
+    assert logins == {"Basic " + base64.b64encode(b"me:hunter2").decode()}
+    assert "HTTP 401" in checked.stdout and "HTTP 401" in trained.stderr
+    assert "hunter2" not in checked.stdout + trained.stderr + run.logs()
 
 
 def test_init_writes_a_valid_config_and_overwrites_nothing(tmp_path):

@@ -5,6 +5,8 @@ from contextlib import asynccontextmanager
 import aiohttp
 from aiohttp import web
 
+from schemas.messages import Label, Server, Weights
+
 
 @asynccontextmanager
 async def serving(handler):
@@ -18,6 +20,10 @@ async def serving(handler):
         yield f"http://127.0.0.1:{runner.addresses[0][1]}"
     finally:
         await runner.cleanup()
+
+
+def ready(url, version=0):
+    return Server(url, "ready", Weights(Label(1, version), 0))
 
 
 def reply(token_ids, finish="stop", label="1.0", logprobs=None):

@@ -19,8 +19,8 @@ import tomli_w
 import rollstream
 from schemas.loading import load_config
 from tests.support.needs import missing
-from tests.support.servers import free_port
 from tests.support.tiny import write_copy_task
+from workers.supervision.children import free_port
 from workers.supervision.local_redis import redis_program
 
 ROLLSTREAM = [sys.executable, "-P", "-m", "rollstream"]
@@ -47,12 +47,16 @@ class Run:
         settings = [part for each in (*self.overrides, *overrides) for part in ("--set", each)]
         return [*ROLLSTREAM, *command.split(), str(self.config), *map(str, args), *settings]
 
-    def start(self, command="train", *args, set=(), prefix=()):
+    def start(self, command="train", *args, set=()):
+        return self.spawn(self._command(command, args, set))
+
+    def spawn(self, command):
         """Returns the process, with `.output()`."""
         log = self.folder.with_name(f"{self.folder.name}-command-{len(self.started)}.log")
         with log.open("w") as file:
             process = subprocess.Popen(
-                [*prefix, *self._command(command, args, set)],
+                command,
+                cwd=self.config.parent,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
@@ -89,7 +93,7 @@ class Run:
             if not alive or time.monotonic() > deadline:
                 outputs = "".join(process.output() for process in self.started)
                 pytest.fail(f"{'Timed out' if alive else 'Ended'}:\n{outputs}{self.logs()}")
-            time.sleep(0.05)
+            time.sleep(0.1)
         return value
 
     def wait_for_step(self, step):

@@ -1,8 +1,8 @@
 """Real inference servers on free loopback ports, as context managers and as fixtures."""
 
 import os
+import shlex
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,7 +15,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.support.manual import ROOT, shown
+from workers.supervision.children import free_port
+
 START_TIMEOUT = 300
 
 
@@ -30,12 +32,6 @@ class Server:
         return self.process.pid
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def embedded_server(model, *flags, port=None, env=None):
     """Serves `model` in fp32 as "tiny" with a context of 1024, unless `flags` say otherwise."""
     command = [sys.executable, "-P", "-m", "rollout.embedded", model]
@@ -43,16 +39,13 @@ def embedded_server(model, *flags, port=None, env=None):
 
 
 def vllm_server(executable, model, *flags, port=None, env=None):
-    """The same as `embedded_server`, on real vLLM."""
+    """The same as `embedded_server`, on real vLLM, started as the manual says."""
     executable = Path(shutil.which(executable) or executable).absolute()
-    command = [
-        *(executable, "serve", model, "--enforce-eager", "--max-num-seqs", 64),
-        *("--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"),
-        *("--kv-cache-memory-bytes", 2**28),
-    ]
+    command = ["env", *shlex.split(shown("VLLM_SERVER_DEV_MODE=1 vllm serve"))]
+    command[command.index("MODEL")] = model
+    command += ["--enforce-eager", "--max-num-seqs", 64, "--kv-cache-memory-bytes", 2**28]
     settings = {
         "PATH": f"{executable.parent}{os.pathsep}{os.environ['PATH']}",
-        "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_NO_USAGE_STATS": "1",

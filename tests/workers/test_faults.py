@@ -1,5 +1,6 @@
 """Whole runs in which something goes wrong."""
 
+import json
 import shutil
 import sys
 
@@ -7,6 +8,7 @@ import psutil
 import pytest
 
 from benchmarks import chaos
+from tests.support.manual import ROOT, shell, shown
 from tests.support.tiny import write_copy_task
 
 TRICKY_WORKFLOW = """
@@ -33,13 +35,11 @@ def not_finite(logp):
 """
 
 
-def test_one_run_survives_every_kind_of_fault(tmp_path):
-    faults = [
-        fault
-        for fault in chaos.FAULTS
-        if fault not in ("kill server", "kill syncer", "kill learner")
-    ]
-    result = chaos.measure(tmp_path, faults, seed=0, lr=1e-3, steps=130)
+def test_one_run_survives_every_kind_of_fault():
+    # The three that are left out kill the server, syncer and learner at no special moment.
+    brief = f"--faults {len(chaos.FAULTS) - 3} --lr 1e-3 --steps 130"
+    output = shell(f"{shown('python -m benchmarks.chaos')} {brief}", ROOT)
+    result = json.loads(output[output.index("{") :])
     audit = result["audit"]
     assert (audit["lost"], audit["doubled"], audit["too_stale"], audit["failed"]) == ([], [], [], 0)
     assert audit["trained"] == 8 * result["steps"]

@@ -30,10 +30,12 @@ def placed(tmp_path, monkeypatch):
     plain = tmp_path / "plain.toml"
     plain.write_text('[model]\npath = "some/model"\n')
 
+    # Any executable stands for vLLM, since nothing is started.
+    everywhere = f"inference.command={sys.executable}", f"run.dir={tmp_path}/run"
+
     def placed(gpus, *overrides, config=plain, model=DISTILL_15B, cores=16, memory=H100):
         indices = range(gpus) if isinstance(gpus, int) else gpus
-        # Any executable stands for vLLM, since nothing is started.
-        config = load_config(config, [f"inference.command={sys.executable}", *overrides])
+        config = load_config(config, [*everywhere, *overrides])
         return place(config, model, [Gpu(index, memory) for index in indices], cores)
 
     return placed

@@ -7,9 +7,9 @@ from rollout.client import InferenceClient
 from rollout.groups import GroupSampler
 from schemas.config import Config, ModelConfig
 from schemas.learner import LearnerConfig
-from schemas.messages import Label, Row, Score, Server, Weights
+from schemas.messages import Row, Score
 from schemas.rollout import RolloutConfig
-from tests.support.faults import reply, serving
+from tests.support.faults import ready, reply, serving
 from tests.support.queues import SERVER
 from tests.support.waiting import until
 from workers.rollout import RolloutWorker
@@ -39,7 +39,7 @@ async def test_a_request_that_never_returns_frees_its_slot_and_the_batch_fills(q
         serving(swallow_zeros) as url,
         InferenceClient(config, Chat(config.model), 64) as client,
     ):
-        await queue.registry.set_server(Server(url, "ready", Weights(Label(1, 0), 0)))
+        await queue.registry.set_server(ready(url))
         worker = RolloutWorker(config, queue.store, GroupSampler(config, client, score))
         stop = asyncio.Event()
         running = asyncio.create_task(worker.run(asyncio.Event(), stop))

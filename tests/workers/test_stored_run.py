@@ -5,15 +5,14 @@ log and tasks still queued. It holds the model, the config and the run folder wi
 """
 
 import json
-import tarfile
+import shutil
 from pathlib import Path
 
 import pytest
 
 
 def test_a_run_of_format_1_resumes_replays_and_finishes(run_of, tmp_path):
-    with tarfile.open(Path(__file__).with_name("format-1.tar.gz")) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(Path(__file__).with_name("format-1.tar.gz"), tmp_path)
     run = run_of(tmp_path / "stored.toml")
     (tmp_path / "run").rename(run.folder)
     before = run.metrics()

@@ -20,22 +20,16 @@ from rollout.client import InferenceClient
 from rollout.control import ServerControl, control_session
 from rollout.wire import Sampling
 from schemas.config import Config, InferenceConfig, ModelConfig, RunConfig
-from schemas.errors import InputError, RestartError, RollstreamError
+from schemas.errors import InputError, RestartError, RollstreamError, first_error
 from schemas.messages import Label
 from tests.support.faults import Proxy, error, serving
 from tests.support.queues import Queue
-from tests.support.servers import free_port
-from tests.support.tiny import write_tiny_model
 from tests.support.waiting import until
-from workers.process import cancel, first_error
+from workers.process import cancel
+from workers.supervision.children import free_port
 from workers.syncer import Syncer
 
 PROMPT = [2 + index * index % 10 for index in range(300)]
-
-
-@pytest.fixture(scope="module")
-def other_model(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("other-model"), seed=1)
 
 
 class Bench:
