@@ -177,9 +177,14 @@ class InferenceClient:
 
 async def all_or_first_error(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """The first failure cancels the others."""
+    # A TaskGroup would leave the caller marked as cancelled, and before Python 3.11.3 each timeout
+    # in such a task, redis-py's too, ends it.
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
-        async with asyncio.TaskGroup() as running:
-            tasks = [running.create_task(coroutine) for coroutine in coroutines]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [task.result() for task in tasks]
+        return await asyncio.gather(*tasks)
+    finally:
+        if running := [task for task in tasks if not task.done()]:
+            for task in running:
+                if not task.cancelling():
+                    task.cancel()
+            await asyncio.wait(running)

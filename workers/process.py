@@ -106,7 +106,11 @@ def on_signal(*signals: signal.Signals) -> asyncio.Event:
 
 
 async def race(*awaitables: Awaitable[Any]) -> Any:
-    """The result or error of the first to end. The others are cancelled, and awaited."""
+    """The result or error of the first to end. The others are cancelled, and awaited.
+
+    Against `asyncio.sleep`, it is the deadline for cleaning up after a cancellation, where
+    `asyncio.timeout` fails before Python 3.11.3.
+    """
     tasks = [asyncio.ensure_future(each) for each in awaitables]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -153,6 +157,5 @@ class Heartbeat:
                 await self.beat()
                 await asyncio.sleep(min(1, self.lease / 4))
         finally:
-            with suppress(RedisError, TimeoutError):
-                async with asyncio.timeout(1):
-                    await self.registry.beat(self.process, 0)
+            with suppress(RedisError):
+                await race(self.registry.beat(self.process, 0), asyncio.sleep(1))

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from schemas.config import Config
 from workers.insight import sinks
+from workers.process import race
 from workers.supervision.children import PYTHON, role_environment
 
 # Below the 15 seconds after which `process.cancel` cancels again.
@@ -58,9 +59,7 @@ async def _run_process(name: str, config: Config) -> str:
         return f"its process ended with code {await _ended(process)}. See {output}."
     except asyncio.CancelledError:
         process.stdin.close()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(FLUSH_SECONDS):
-                await _ended(process)
+        await race(_ended(process), asyncio.sleep(FLUSH_SECONDS))
         if process.returncode != 0:
             log.warning("monitor.%s may lack the last steps. See %s.", name, output)
         raise
