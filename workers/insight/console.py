@@ -80,7 +80,9 @@ async def show_progress(config: Config, store: Store) -> None:
                 print(f"step {step}: {summary}", file=sys.stderr, flush=True)
             for line in read_lines(config.folder / EVAL_FILE)[evaluations:]:
                 evaluations += 1
-                log.info("%s", describe_evaluation(line))
+                # The command prints the last one as it ends.
+                if line["step"] != config.run.steps:
+                    log.info("%s", describe_evaluation(line))
             await asyncio.sleep(0.5)
 
 
