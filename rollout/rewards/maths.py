@@ -26,7 +26,7 @@ _LIST_GAP = re.compile(r"(?:[\s$,]|\\[()\[\] ,]|\\q?quad|\\text\{|\}|and|or|\w\s
 _TAGGED = re.compile(r".*<answer>(.*?)</answer>", re.DOTALL)
 _PROSE = re.compile(r"(?<![\\{A-Za-z])[A-Za-z]{2,} [A-Za-z]{2,}|\n")
 # As a formula, `Answer: 42` would be a ratio.
-_LABEL = re.compile(r"\A(?:[A-Za-z]+:\s+(?=\S)|(?i:answer):)")
+_LABEL = re.compile(r"\A(?:(?i:answer|solution|result):|A: (?=[-\d]))")
 _INTEGER = re.compile(r"-?(?:\d{1,3}(?:,\d{3}){1,9}|\d{1,30})")
 _NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:[./]\d+)?(?:%|[\\^]\S+)?")
 _FORMULA_GOES_ON = re.compile(r"[a-z(]|\s*(?:\\|[-+*/^=,:]\s*[-\w(\\])")
@@ -71,7 +71,6 @@ class Math(Section, frozen=True):
 def _read_reference(text: str) -> list[Any]:
     value = _read_marked(text)
     if value is None:
-        text = _LABEL.sub("", text)
         is_prose = _DELIMITER.search(text) or (_PROSE.search(text) and "\\begin" not in text)
         value = (_read_unmarked(text) if is_prose else []) or _read_formula(text)
     if not value:
@@ -124,7 +123,7 @@ def _split_group(text: str) -> tuple[str, str]:
 
 def _read_formula(text: str) -> list[Any]:
     r"""Text that is all mathematics. Outside `$…$`, `3\sqrt{2}` would be read as 3."""
-    text = " ".join(_CURRENCY.sub("", text).split()).rstrip(".,")
+    text = " ".join(_LABEL.sub("", _CURRENCY.sub("", text)).split()).rstrip(".,")
     if _INTEGER.fullmatch(text):
         return [Integer(text.replace(",", ""))]
     if not text or len(text) > _MAX_FORMULA or _BRACKET_RUN.search(text):
