@@ -127,7 +127,13 @@ async def reach(url: str) -> None:
                     return
                 except exceptions.BusyLoadingError:
                     await asyncio.sleep(RETRY_PAUSE)
-    except (exceptions.RedisError, OSError, ValueError) as error:
+    except ValueError:
+        # Its message would quote the part of a password that was taken for the port.
+        raise InputError(
+            "Redis's URL is not redis://:PASSWORD@HOST:PORT. In a password, write / as %2F, "
+            "# as %23 and ? as %3F."
+        ) from None
+    except (exceptions.RedisError, OSError) as error:
         reason = str(error) or "it does not answer."
         raise InputError(f"Cannot reach Redis at {without_password(url)}: {reason}") from None
 

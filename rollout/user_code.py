@@ -12,7 +12,7 @@ from typing import Any
 import schemas
 from schemas.errors import InputError, TaskError
 from schemas.imports import load
-from schemas.text import printable
+from schemas.text import printable, without_password
 
 _OURS = (f"{Path(__file__).parent}/", f"{Path(schemas.__file__).parent}/", "<frozen")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -55,7 +55,8 @@ def describe(error: BaseException, file: str = "") -> str:
 
 
 def one_line(text: str) -> str:
-    """An exception may quote a whole reply, control characters included."""
+    """An exception may quote a whole reply, control characters included, or a password."""
+    text = without_password(text)
     return printable(text if len(text) <= _LONGEST else text[:_LONGEST] + "…")
 
 

@@ -18,7 +18,10 @@ from schemas.imports import allow_imports_from
 from schemas.text import without_password
 
 REDIS_URL_VARIABLE = "ROLLSTREAM_REDIS_URL"
-_SECRET = re.compile(r"(^|_)(token|(api|access)_?key|secret(_key)?|password)$", re.IGNORECASE)
+_SECRET = re.compile(
+    r"(^|_)(token|(api|access)?key|secret|passw(or)?d|auth(orization)?|credentials?)$",
+    re.IGNORECASE,
+)
 _KEYS = {section.name: section.type.__struct_fields__ for section in msgspec.structs.fields(Config)}
 _TYPES = {
     f"{section.name}.{field.name}": field.type
@@ -49,7 +52,10 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         key = key.rstrip("`")
         if choices := _choices(key):
             problem += f". Choose from {', '.join(choices)}"
-        raise InputError(f"{path}: {key}: {problem}.") from None
+        if problem.startswith("Expected `array`"):
+            problem += '. Write a list in brackets, as in ["a.jsonl"] or [0, 1]'
+        is_set = any(each.partition("=")[0].strip() == key for each in overrides)
+        raise InputError(f"{'--set' if is_set else f'{path}:'} {key}: {problem}.") from None
     _check_values(config, path)
     for folder in config.run.import_path:
         allow_imports_from(folder)
@@ -138,6 +144,8 @@ def _resolve(config: Config, folder: Path) -> Config:
     if "/" in inference.command:
         inference = replace(inference, command=absolute(inference.command))
     learner = config.learner.relative_to(folder)
+    # A space would hide from `without_password` where the URL ends.
+    redis_url = (config.redis.url or os.getenv(REDIS_URL_VARIABLE, "")).strip().replace(" ", "%20")
     return replace(
         config,
         run=replace(
@@ -151,7 +159,7 @@ def _resolve(config: Config, folder: Path) -> Config:
         rollout=config.rollout.relative_to(folder),
         learner=replace(learner, run_ahead=0) if inference.sleep else learner,
         inference=inference,
-        redis=replace(config.redis, url=config.redis.url or os.getenv(REDIS_URL_VARIABLE, "")),
+        redis=replace(config.redis, url=redis_url),
     )
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import io
 import os
 import socket
 import sys
@@ -18,9 +19,18 @@ from schemas import stats
 from schemas.errors import InputError
 from schemas.imports import allow_imports_from
 from schemas.messages import Reply, Row
+from schemas.text import printable
 
 _decode_request = msgspec.msgpack.Decoder(Request).decode
 _decode_row = msgspec.msgpack.Decoder(Row).decode
+
+
+class _Prints(io.TextIOWrapper):
+    """A reward is debugged by printing replies, which must not reach a terminal as escape codes."""
+
+    def write(self, text: str) -> int:
+        super().write(printable(text, keep="\n\r\t"))
+        return len(text)
 
 
 class Worker:
@@ -151,6 +161,7 @@ class Worker:
 if __name__ == "__main__":
     socket_fd, progress_fd = map(int, sys.argv[1:])
     del sys.argv[1:]
+    sys.stdout = sys.stderr = _Prints(sys.stderr.buffer, "utf-8", write_through=True)
     for fd in (socket_fd, progress_fd):
         os.set_inheritable(fd, False)
     Worker(socket.socket(fileno=socket_fd), Progress(progress_fd)).run()

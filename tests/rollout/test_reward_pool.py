@@ -123,6 +123,7 @@ async def test_failure_names_its_cause_and_spares_the_next_group(pool, fn, line)
         "1 / 0": rf'"{fn}" raised ZeroDivisionError.*mine.py, line {line}',
         "sys.exit(0)": "SystemExit",
         "None": "returned None",
+        "int('db://me:hunter2@host')": "'db://host'",
         "os._exit(7)": rf'"{fn}" lost its process \(exit code 7\), on a second try',
     }
     async with pool(f'fn = "mine.py:{fn}"') as scorer:
@@ -137,7 +138,7 @@ async def test_reward_code_is_kept_apart_from_ours(pool, tmp_path, capfd, monkey
     monkeypatch.chdir(tmp_path)
     async with pool('fn = "mine:run"') as scorer:
         checks = [
-            "print('noise') or os.write(1, b'!')",
+            "print('noise\\x1b[2J') or os.write(1, b'!')",
             "sys.stdin.read() == ''",
             "signal.signal(signal.SIGALRM, signal.SIG_DFL) is not None",
             "asyncio.run(asyncio.sleep(0, 1))",
@@ -150,7 +151,7 @@ async def test_reward_code_is_kept_apart_from_ours(pool, tmp_path, capfd, monkey
         edits = await scorer.score(row, [Reply("row['items'].pop()")] * 2)
         assert [score.reward for score in edits] == [2, 2]
     printed = capfd.readouterr()
-    assert "noise" in printed.err and not printed.out
+    assert r"noise\u001b[2J" in printed.err and not printed.out
 
 
 async def test_hung_rewards_give_up_their_slots_and_stop_spinning(pool, tmp_path):

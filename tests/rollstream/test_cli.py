@@ -24,6 +24,7 @@ from workers.supervision.children import free_port
         ('data.train=["missing.jsonl"]', "missing.jsonl"),
         ("model.path=./nowhere", "nowhere is not a folder"),
         ("redis.url=redis://:hunter2@127.0.0.1:{closed}", "Cannot reach Redis"),
+        ("redis.url=redis://:hunter2/x@127.0.0.1:{closed}", "write / as %2F"),
         ("learner.gpus=[3]", "names GPU 3"),
         ("inference.command=/no/vllm --set inference.engine=vllm", "cannot find /no/vllm"),
         ("reward.fn=nowhere.py:score", "nowhere.py does not exist"),

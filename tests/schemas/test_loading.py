@@ -35,6 +35,11 @@ def test_an_override_is_a_toml_value_or_a_bare_string(load):
     assert config.rollout.stop == ["x", "a=b"]
 
 
+def test_a_bad_override_is_blamed_and_not_the_file(load):
+    with pytest.raises(InputError, match=r"^--set data\.train: .* list in brackets"):
+        load(MINIMAL, "data.train=a.jsonl")
+
+
 def test_a_file_saved_on_windows_reads_the_same(load):
     assert load(b"\xef\xbb\xbf" + MINIMAL.replace("\n", "\r\n").encode()) == load()
 
@@ -66,8 +71,10 @@ def test_a_bad_config_is_refused_with_its_cause(load, text, message):
 def test_the_saved_config_loads_again_and_holds_no_secret(load):
     assert load(to_toml(load())) == load()
     secrets = [
-        "redis.url=redis://user:hunter2@host:1/0",
+        "redis.url=redis://user:hunter2 too@host:1/0",
         "inference.env.HF_TOKEN=hunter2",
+        "inference.env.AZURE_OPENAI_KEY=hunter2",
+        'rollout.workflow_kwargs={passwd = "hunter2", headers = {Authorization = "hunter2"}}',
         'inference.args=["--api-key", "hunter2", "--hf-token=hunter2", "--seed", "1"]',
         'reward.fn={judge = {kwargs = {api_key = "hunter2", url = "http://me:hunter2@host/v1"}}}',
     ]
