@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from learner.checkpoints import Checkpoints
+from learner.checkpoints import HISTORY_FILE, Checkpoints
 from pipeline.backlog import Backlog
 from pipeline.sources import read_records, read_rows, source_name, to_row
 from pipeline.sources.columns import PROMPTS, find
@@ -33,7 +33,7 @@ from workers.insight import checks, console
 from workers.insight.audit import audit as audit_run
 from workers.insight.status import status_of
 from workers.jsonl import read_lines
-from workers.learning.records import EVAL_FILE
+from workers.learning.records import EVAL_FILE, read_history
 from workers.supervision import launch
 from workers.supervision.archiving import archive
 
@@ -129,7 +129,14 @@ def _report_end(config: Config, finished: bool) -> int:
         return 1
     evaluations = read_lines(config.folder / EVAL_FILE)
     for line in evaluations[:1] + evaluations[1:][-1:]:
-        _say(console.describe_evaluation(line))
+        _say(f"Held-out reward at step {line['step']}: {console.describe_evaluation(line)}")
+    history = read_history((config.folder / HISTORY_FILE).read_bytes())
+    if failed := list({each.task_id: each.outcome for each in history}.values()).count("failed"):
+        log.warning(
+            "%d tasks failed and were not trained. `rollstream requeue` gives them another "
+            "attempt, and with --dry-run lists why they failed.",
+            failed,
+        )
     _say(f"Finished at step {step}. The model is in {config.folder / 'model'}")
     return 0
 
@@ -228,7 +235,9 @@ async def requeue(config: Config, arguments: Namespace) -> None:
             for task in arguments.tasks or failures:
                 _print_json({"task_id": task, "reason": failures[task]})
         else:
-            _say(f"Requeued {len(await Backlog(store).retry_failed(arguments.tasks))} tasks.")
+            count = len(await Backlog(store).retry_failed(arguments.tasks))
+            is_idle = count > 0 and not launch.is_supervised(config)
+            _say(f"Requeued {count} tasks." + " Start the run again to train them." * is_idle)
 
 
 async def score(config: Config, arguments: Namespace) -> int:

@@ -63,6 +63,9 @@ class Learner:
         await self._replay()
         if self.stop.is_set():
             return
+        if not progress.step:
+            # The reward may have been mended since, and a gain over the old one would be false.
+            progress.records.forget_evaluations_after(-1)
         async with self.evaluations:
             await self._publish()
             await self._train()

@@ -183,8 +183,20 @@ def test_bad_gradients_are_skipped_and_a_streak_of_failures_stops_the_run(tiny_r
     run.call("enqueue", tmp_path / "long.jsonl")
     output = run.finish(train, code=1)
     assert "made no update: the gradient is not finite" in output
-    assert "groups were all filtered" in output
+    assert output.count("groups were all filtered") == 1
     assert "5 tasks in a row failed" in output and "70 tokens" in output
+    assert "ended with an error: 5 tasks in a row failed" in run.call("status").stdout
+
+
+def test_a_reward_that_is_mended_before_the_first_step_gets_a_new_baseline(tiny_run, tmp_path):
+    held_out = str(write_copy_task(tmp_path / "held-out.jsonl", 2))
+    run = tiny_run(rows=2, data={"eval": [held_out]}, reward={"fn": f"{tmp_path}/mine.py:reward"})
+    for value in (0, 0.5):
+        (tmp_path / "mine.py").write_text(f"def reward(completion): return {value}")
+        done = run.call("train")
+        assert f"Held-out reward at step 0: {value:.3f}" in done.stdout
+        assert "nothing was trained" in done.stderr and "--fresh" in done.stderr
+    assert len(run.evaluations()) == 1
 
 
 def test_a_run_whose_only_server_dies_for_good_ends_and_names_it(tiny_run, tmp_path):

@@ -19,7 +19,7 @@ def test_a_run_of_format_1_resumes_replays_and_finishes(run_of, tmp_path):
     audit = run.audit()
     assert (len(before), audit["enqueued"], audit["trained"], audit["failed"]) == (5, 41, 20, 1)
 
-    run.call("train")
+    assert "1 tasks failed and were not trained" in run.call("train").stderr
     metrics = run.metrics()
     assert len(metrics) == 10 and metrics[:3] == before[:3]
     for stored, replayed in zip(before[3:], metrics[3:5], strict=True):

@@ -33,6 +33,7 @@ def test_each_symptom_is_named_alone_with_its_cause(change, symptom, advice):
     [
         ({}, "more GPUs"),
         ({"train_seconds": 6, "wait_seconds": 4}, "Add servers"),
+        ({"train_seconds": 6, "wait_seconds": 4, "filtered_groups": 300}, "Filtering"),
         ({"train_seconds": 6, "checkpoint_seconds": 4}, "learner.checkpoint_every"),
     ],
 )

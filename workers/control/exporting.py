@@ -16,8 +16,9 @@ def find_checkpoint(config: Config, wanted: str | None) -> tuple[Path, Checkpoin
     """`wanted` is a checkpoint's folder, or a step of this run. Default: the run's latest."""
     checkpoints = Checkpoints(config.folder)
     if wanted is None:
-        latest = checkpoints.latest()
-        folder = checkpoints.path(latest.step if latest else 0)
+        if not (latest := checkpoints.latest()):
+            raise InputError(f"{config.folder} has no checkpoint. Train first, or name one.")
+        folder = checkpoints.path(latest.step)
     else:
         folder = checkpoints.path(int(wanted)) if wanted.isdecimal() else Path(wanted).absolute()
     if checkpoint := read_checkpoint(folder):

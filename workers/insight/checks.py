@@ -78,7 +78,8 @@ class _Checks:
                 if counts[row.source] <= SAMPLE:
                     self.rows.append(row)
             listing = ", ".join(f"{count:,} rows in {name}" for name, count in counts.items())
-            yield "ok", f"{purpose}: {listing or 'none'}"
+            none = "none, so `train` waits for `enqueue`" if purpose == "train" else "none"
+            yield "ok", f"{purpose}: {listing or none}"
 
     async def template(self) -> AsyncIterator[tuple[str, str]]:
         if not self.has_model:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 import sys
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from pipeline.store import Store
 from schemas.config import Config
 from schemas.text import for_terminal
 from workers.insight.status import live_status
-from workers.jsonl import read_lines
+from workers.jsonl import Follower
 from workers.learning.records import EVAL_FILE
 
 _WARNING = re.compile(r"\d{4}-\d\d-\d\d [\d:,]+ WARNING (.*)")
@@ -62,7 +63,7 @@ async def show_progress(config: Config, store: Store) -> None:
         if config.run.steps
         else "step {n} {elapsed}{postfix}"
     )
-    shown, evaluations = None, len(read_lines(config.folder / EVAL_FILE))
+    shown, told_until, evaluations = None, time.time(), Follower(config.folder / EVAL_FILE)
     with tqdm(total=config.run.steps, bar_format=layout, disable=None, dynamic_ncols=True) as bar:
         while True:
             status = await live_status(config, store)
@@ -78,11 +79,13 @@ async def show_progress(config: Config, store: Store) -> None:
             elif (step, waiting) != shown and summary:
                 shown = step, waiting
                 print(f"step {step}: {summary}", file=sys.stderr, flush=True)
-            for line in read_lines(config.folder / EVAL_FILE)[evaluations:]:
-                evaluations += 1
-                # The command prints the last one as it ends.
-                if line["step"] != config.run.steps:
-                    log.info("%s", describe_evaluation(line))
+            evaluations.rewind_if_rewritten()
+            for line in evaluations.new_lines():
+                if line["time"] > told_until:
+                    told_until = line["time"]
+                    log.info(
+                        "step %d: held out, reward %s", line["step"], describe_evaluation(line)
+                    )
             await asyncio.sleep(0.5)
 
 
@@ -98,4 +101,4 @@ def describe_step(metrics: dict[str, Any]) -> str:
 def describe_evaluation(line: dict[str, Any]) -> str:
     reward = "none" if line["reward_mean"] is None else f"{line['reward_mean']:.3f}"
     failed = f", {line['failed']} failed" if line["failed"] else ""
-    return f"Held-out reward at step {line['step']}: {reward} ({line['prompts']} prompts{failed})"
+    return f"{reward} ({line['prompts']} prompts{failed})"

@@ -1,6 +1,7 @@
 """What a run is doing and what it waits for, in plain words."""
 
 import socket
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -22,6 +23,7 @@ from workers.supervision.locks import holder, lock_path
 WAITING_FOR_BATCH = "waiting for a batch"
 EVALUATING = "waiting for an evaluation"
 FINISHED_FILE = "finished"
+ERROR_FILE = "error.txt"
 
 
 class Queue(msgspec.Struct):
@@ -100,6 +102,8 @@ async def live_status(config: Config, store: Store) -> Status:
         status.state = "finished"
     elif not processes:
         return _at_rest(config, status)
+    elif counters.get("stop") and any(each.role in ("learner", "syncer") for each in processes):
+        status.waiting_on = "its processes, which have been asked to stop"
     elif not any(notes):
         status.state, status.waiting_on = "starting", "the learner, which is not running yet"
     elif (note := max(notes)) not in (WAITING_FOR_BATCH, EVALUATING):
@@ -136,6 +140,9 @@ def _at_rest(config: Config, status: Status) -> Status:
     else:
         status.state = "stopped"
         status.waiting_on = f"`rollstream {command}`, which starts or resumes it"
+        with suppress(FileNotFoundError):
+            error = (config.folder / ERROR_FILE).read_text(encoding="utf-8")
+            status.warnings.append(f"The run ended with an error: {error}")
     return status
 
 

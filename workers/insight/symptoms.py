@@ -81,6 +81,12 @@ def bottleneck(history: Sequence[Metrics], config: Config) -> str:
         "checkpoint": "Checkpoints take {:.0%} of the time. Raise learner.checkpoint_every.",
         "eval": "Evaluation takes {:.0%} of the time. Raise eval.every, or turn eval.exact off.",
     }
+    if sum(step["filtered_groups"] - 3 * step["trained_groups"] for step in recent) > 0:
+        advice["wait"] = (
+            "Filtering holds the run back: the learner waits {:.0%} of the time for groups whose "
+            "rewards differ. Use prompts that the model solves only sometimes, or raise "
+            "rollout.group_size."
+        )
     seconds = fmean(step["step_seconds"] for step in recent)
     shares = {part: fmean(step[f"{part}_seconds"] for step in recent) / seconds for part in advice}
     # A learner that is kept busy is how a run should be, so any sizeable other part comes first.
@@ -95,7 +101,7 @@ class Symptoms:
         self.config = config
         self.process = process
         self._replayed_until = order(replayed_until)
-        self._failures = self._failure_streak = self._filtered_streak = 0
+        self._failures = self._failure_streak = self._filtered_streak = self._longest_told = 0
         self._last_reason = ""
         self._history: deque[Metrics] = deque(maxlen=HISTORY)
         self._warned_at: dict[str, int] = {}
@@ -115,7 +121,8 @@ class Symptoms:
                 f"The last {streak} groups were all filtered, the latest at a reward of "
                 f"{entry.trajectories[0].reward:g}. {WHY_FILTERED}"
             )
-            if streak % alarming == 0 and _is_power_of_two(streak // alarming):
+            if streak >= 2 * self._longest_told:
+                self._longest_told = streak
                 log.warning("%s", self.process.warning)
 
     def _observe_failure(self, failure: Failure) -> None:
@@ -126,7 +133,7 @@ class Symptoms:
         limit = self.config.rollout.max_failure_streak or max(64, 4 * self.config.learner.window)
         if self._failure_streak >= limit:
             raise self._too_many_failures()
-        if _is_power_of_two(self._failures):
+        if self._failures.bit_count() == 1:
             log.warning(
                 "Task %s failed (%d so far): %s", failure.task_id, self._failures, failure.reason
             )
@@ -142,7 +149,11 @@ class Symptoms:
             raise self._too_many_failures()
         if not step:
             cause = f" Its groups were filtered. {WHY_FILTERED}" if self._filtered_streak else ""
-            log.warning("The data ended before the first step, so nothing was trained.%s", cause)
+            log.warning(
+                "The data ended before the first step, so nothing was trained.%s Each row is used "
+                "once an epoch: start again with --fresh.",
+                cause,
+            )
 
     def observe_step(self, metrics: Metrics) -> None:
         step = metrics["step"]
@@ -153,7 +164,3 @@ class Symptoms:
             if step >= self._warned_at.get(symptom, -100) + 100:
                 self._warned_at[symptom] = step
                 log.warning("Step %d: %s", step, warning)
-
-
-def _is_power_of_two(count: int) -> bool:
-    return count.bit_count() == 1

@@ -12,6 +12,7 @@ from contextlib import (
     AsyncExitStack,
     asynccontextmanager,
     contextmanager,
+    suppress,
 )
 
 from msgspec.structs import replace
@@ -24,13 +25,14 @@ from pipeline.spool import Spool
 from pipeline.store import Store, connect, reach
 from rollout.model_files import inspect_model
 from schemas.config import Config
-from schemas.errors import InputError
+from schemas.errors import InputError, RollstreamError
 from schemas.loading import to_toml
+from schemas.text import for_terminal
 from workers import intake
 from workers.insight import console
 from workers.insight.concerns import concerns
 from workers.insight.forwarding import forward_metrics
-from workers.insight.status import FINISHED_FILE
+from workers.insight.status import ERROR_FILE, FINISHED_FILE
 from workers.learning import resume
 from workers.process import Heartbeat, background, on_signal, race
 from workers.supervision import services
@@ -199,11 +201,17 @@ async def _owning_folder(config: Config, placement: Placement) -> AsyncIterator[
         for concern in concerns(config):
             log.warning("%s", concern)
         log.info("%s", placement)
-        (config.folder / FINISHED_FILE).unlink(missing_ok=True)
+        for name in (FINISHED_FILE, ERROR_FILE):
+            (config.folder / name).unlink(missing_ok=True)
         (config.folder / "config.toml").write_text(to_toml(config), encoding="utf-8")
         try:
             async with background(forward_metrics(config)):
                 yield
+        except RollstreamError as error:
+            # For `status`. The error may well be that the disk is full.
+            with suppress(OSError):
+                (config.folder / ERROR_FILE).write_text(for_terminal(str(error)), encoding="utf-8")
+            raise
         finally:
             snapshots = snapshot_folder(config.folder, placement.config.inference.transport)
             shutil.rmtree(snapshots, ignore_errors=True)
