@@ -13,8 +13,8 @@ import psutil
 
 from benchmarks.workload import EOS, PROMPT_TOKENS
 from rollout.client import JSON
-from rollout.connections import allow_many_connections
 from rollout.control import ServerControl
+from rollout.tuning import allow_many_connections
 from rollout.wire import Sampling, decode_reply, encode_request
 from schemas.config import Config
 from workers.jsonl import last_line

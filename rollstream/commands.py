@@ -18,6 +18,7 @@ from pipeline.sources import read_records, read_rows, source_name, to_row
 from pipeline.sources.columns import PROMPTS, find
 from pipeline.store import Store, reach
 from rollout.rewards import RewardPool, warn_of_idle_parts
+from rollout.tuning import collect_less_often
 from rollstream.dashboard import serving
 from schemas.config import Config
 from schemas.data import DataConfig
@@ -52,7 +53,7 @@ def dispatch(arguments: Namespace) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 0
 
-    process.collect_less_often()
+    collect_less_often()
     if arguments.command in ("serve", "learner", "worker"):
         process.log_to(logging.StreamHandler())
     else:

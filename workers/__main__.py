@@ -7,12 +7,13 @@ import sys
 
 import msgspec
 
+from rollout.tuning import collect_less_often
 from schemas.config import Config
 from schemas.imports import allow_imports_from
 from workers import process
 
 if __name__ == "__main__":
-    process.collect_less_often()
+    collect_less_often()
     process.log_to(logging.StreamHandler())
     config = msgspec.json.decode(os.environ[process.CONFIG_VARIABLE], type=Config)
     role = importlib.import_module(f"workers.{sys.argv[1]}")

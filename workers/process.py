@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import gc
 import logging
 import os
 import signal
@@ -76,11 +75,6 @@ def run(main: Coroutine[Any, Any, int | None]) -> int:
     return verdict.code
 
 
-def collect_less_often() -> None:
-    """Python's default costs a fifth of importing torch, and as much with many requests open."""
-    gc.set_threshold(50_000, 20, 20)
-
-
 def _explained(error: BaseException) -> BaseException:
     if isinstance(error, RedisError):
         return explain(error) or RestartError(f"Redis failed: {error}")
@@ -93,9 +87,9 @@ def _explained(error: BaseException) -> BaseException:
     return error
 
 
-def join(config: Config) -> AbstractAsyncContextManager[Store]:
-    """A role's connection. It may be starting again in the middle of an outage of Redis."""
-    return connect(config.redis.url, config.run.name, config.redis.timeout, may_be_down=True)
+def join(config: Config, *, may_be_down: bool = True) -> AbstractAsyncContextManager[Store]:
+    """The run's queue. A role may be starting again in the middle of an outage of Redis."""
+    return connect(config.redis.url, config.run.name, config.redis.timeout, may_be_down=may_be_down)
 
 
 def on_signal(*signals: signal.Signals) -> asyncio.Event:

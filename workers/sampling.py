@@ -10,9 +10,9 @@ from pipeline.scoring import ScoringClient
 from pipeline.store import Store
 from rollout.chat import Chat
 from rollout.client import InferenceClient
-from rollout.connections import allow_many_connections
 from rollout.groups import GroupSampler
 from rollout.model_files import inspect_model
+from rollout.tuning import allow_many_connections
 from schemas.config import Config
 from workers.process import background
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import uvloop
 from aiohttp import web
 
-from rollout.connections import allow_many_connections
+from rollout.tuning import allow_many_connections, collect_less_often
 from schemas.errors import InputError
 
 if TYPE_CHECKING:
@@ -43,8 +43,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def load(arguments: argparse.Namespace) -> tuple["Engine", web.Application]:
-    # Collecting at Python's default rate would add a fifth to the imports.
-    gc.set_threshold(50_000, 20, 20)
+    collect_less_often()
     # Imported here, so that a bad flag is reported without waiting for torch.
     from transformers.utils.logging import disable_progress_bar
 

@@ -11,10 +11,10 @@ from pipeline.log import newest_weights
 from pipeline.registry import Registry
 from rollout.chat import Chat
 from rollout.client import InferenceClient
-from rollout.connections import allow_many_connections
 from rollout.control import ControlError, ServerControl, control_session
 from rollout.groups import GroupSampler
 from rollout.rewards import RewardPool
+from rollout.tuning import allow_many_connections
 from schemas import stats
 from schemas.errors import TaskError
 from schemas.messages import Label, Row, Server, Task, Trajectory, Weights

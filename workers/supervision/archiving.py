@@ -4,9 +4,9 @@ import logging
 import time
 
 from pipeline.registry import Registry
-from pipeline.store import connect
 from schemas.config import Config
 from schemas.errors import InputError
+from workers.process import join
 from workers.supervision.locks import holder, lock_path
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ async def archive(config: Config) -> None:
             raise InputError(f"The run is live (process {other[0]} on {other[1]}). Stop it first.")
     when = time.strftime("%Y%m%d-%H%M%S")
     if config.redis.url:
-        async with connect(config.redis.url, config.run.name, config.redis.timeout) as store:
+        async with join(config, may_be_down=False) as store:
             if any(each.role == "learner" for each in await Registry(store).processes()):
                 raise InputError("A learner is running under this run.name. Stop it first.")
             if set(await store.counters()) != {"format"}:

@@ -8,7 +8,6 @@ import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import (
-    AbstractAsyncContextManager,
     AsyncExitStack,
     asynccontextmanager,
     contextmanager,
@@ -22,7 +21,7 @@ from learner.snapshots import snapshot_folder
 from pipeline.registry import Registry
 from pipeline.sources import read_rows
 from pipeline.spool import Spool
-from pipeline.store import Store, connect, reach
+from pipeline.store import Store, reach
 from rollout.model_files import inspect_model
 from schemas.config import Config
 from schemas.errors import InputError, RollstreamError
@@ -34,7 +33,7 @@ from workers.insight.concerns import concerns
 from workers.insight.forwarding import forward_metrics
 from workers.insight.status import ERROR_FILE, FINISHED_FILE
 from workers.learning import resume
-from workers.process import Heartbeat, background, on_signal, race
+from workers.process import Heartbeat, background, join, on_signal, race
 from workers.supervision import services
 from workers.supervision.archiving import archive
 from workers.supervision.local_redis import LocalRedis, is_durable, live_url, own_redis
@@ -93,7 +92,7 @@ async def train(
         redis = None if config.redis.url else await _start_redis(config, supervisor, stack)
         stop, config = stopper(), attached(placement.config)
         placement = Placement(config, placement.learner_gpus, placement.replicas)
-        store = await stack.enter_async_context(_connected(config))
+        store = await stack.enter_async_context(join(config, may_be_down=False))
         learner = services.LearnerService(placement, store, data)
         await learner.reset_run()
         started()
@@ -116,7 +115,7 @@ async def learn(config: Config) -> bool:
     """The learner's ranks on this machine and, on its first machine, the syncer."""
     config = attached(config)
     async with AsyncExitStack() as stack:
-        store = await stack.enter_async_context(_connected(config))
+        store = await stack.enter_async_context(join(config, may_be_down=False))
         placement, leads = plan(config), config.learner.node_rank == 0
         data = stack.enter_context(_checked_data(config))
         if leads:
@@ -131,7 +130,7 @@ async def learn(config: Config) -> bool:
 
 async def serve(config: Config) -> None:
     config = attached(config)
-    async with _connected(config) as store:
+    async with join(config, may_be_down=False) as store:
         # Run by hand, it serves even where `train` is told to start no server of its own.
         inference = replace(config.inference, urls=[], replicas=config.inference.replicas or None)
         placement = plan(replace(config, inference=inference), only_serving=True)
@@ -178,10 +177,6 @@ async def _report_to_redis(supervisor: Supervisor, store: Store, leads: bool) ->
         while supervisor.restarted:
             await Registry(store).count_restart(supervisor.restarted.pop())
         await asyncio.sleep(0.5)
-
-
-def _connected(config: Config) -> AbstractAsyncContextManager[Store]:
-    return connect(config.redis.url, config.run.name, config.redis.timeout)
 
 
 @contextmanager

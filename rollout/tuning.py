@@ -1,5 +1,6 @@
-"""Room for thousands of requests in flight, each of which is an open file."""
+"""Settings of a whole process, for one that keeps thousands of requests in flight."""
 
+import gc
 import resource
 from contextlib import suppress
 
@@ -10,3 +11,8 @@ def allow_many_connections() -> None:
     for wanted in (most, 10_240):
         with suppress(ValueError, OSError):
             return resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+
+
+def collect_less_often() -> None:
+    """Python's default costs a fifth of importing torch, and as much with many requests open."""
+    gc.set_threshold(50_000, 20, 20)
