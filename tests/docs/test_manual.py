@@ -55,6 +55,7 @@ def test_every_command_is_run_by_some_test_or_has_a_reason_not_to_be():
 
 def test_the_commands_run_one_after_another(tmp_path, tiny_model):
     (tmp_path / "replies.jsonl").write_text('{"completion": "4", "answer": "4"}')
+    assert len(ON_ONE_MACHINE) > 10
     for command in ON_ONE_MACHINE:
         shell(command, tmp_path)
         if command.startswith("rollstream init"):

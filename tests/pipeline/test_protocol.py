@@ -206,7 +206,7 @@ def test_every_task_is_finished_exactly_once(shared_redis):
     run_state_machine_as_test(
         seed(2)(Protocol),
         settings=settings(
-            max_examples=60,
+            max_examples=100,
             stateful_step_count=50,
             deadline=None,
             database=None,

@@ -36,7 +36,8 @@ def write_model(tiny_model, tmp_path):
         folder = tmp_path / f"{kind}-{seed}"
         shutil.copytree(tiny_model, folder)
         torch.manual_seed(seed)
-        config = AutoConfig.for_model(kind, **SHAPE | {"max_position_embeddings": 128} | settings)
+        shape = SHAPE | {"max_position_embeddings": 128, "initializer_range": 0.2}
+        config = AutoConfig.for_model(kind, **shape | settings)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         return str(folder)
 
