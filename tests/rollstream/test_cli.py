@@ -13,6 +13,7 @@ from aiohttp import web
 from rollstream.cli import parser
 from schemas.loading import load_config
 from tests.support.faults import serving
+from tests.support.manual import ROOT, shell, shown
 from tests.support.runs import ROLLSTREAM
 from workers.supervision.children import free_port
 
@@ -146,6 +147,7 @@ def test_help_loads_nothing_heavy():
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert not loaded & {"torch", "transformers", "redis", "aiohttp", "numpy", "msgspec"}
     assert "enqueue" in parser().format_help()
+    assert "enqueue" in shell(shown("time rollstream --help"), ROOT)
 
 
 def test_a_users_own_pipeline_module_is_harmless_to_commands_and_named_in_scripts(tiny_run):

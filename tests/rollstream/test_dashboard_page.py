@@ -13,6 +13,7 @@ from rollstream.dashboard import server, serving
 from schemas.messages import Failure, Label, Process, Row, Server, Weights
 from tests.rollstream.dashboard_runs import METRICS, Folder, group
 from tests.support.needs import missing
+from tests.support.queues import Queue
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 expect.set_options(timeout=60_000)
@@ -64,6 +65,21 @@ async def test_page_follows_a_run_from_before_its_first_step(browser, tmp_path):
         await expect(page.locator("#tiles b").first).to_have_text("0.25")
         await page.click("#zoom")
         await expect(page.locator("#tiles b").first).to_have_text("0.5")
+
+
+async def test_page_draws_each_curve_and_the_queue(browser, tmp_path, redis_server):
+    folder = Folder(tmp_path, f"redis.url={redis_server.url}")
+    folder.step(1, entropy=1.5, tokens_per_second=250)
+    curves = {"Reply length": "3", "Entropy": "1.5", "Logprob gap": "0.01", "Throughput": "250"}
+    async with connect(redis_server.url, "demo") as store, opened(browser, folder) as page:
+        queue = Queue(store)
+        await queue.open(tasks=7, window=2)
+        await queue.claim()
+        for title, last in curves.items():
+            card = page.locator(f"#charts .card:has(h2:text-is('{title}'))")
+            await expect(card.locator("canvas")).to_be_visible()
+            await expect(card.locator(".u-value").last).to_have_text(last)
+        await expect(page.locator("#queue")).to_contain_text("5prompts waiting2groups in flight")
 
 
 async def test_page_follows_the_light_or_dark_scheme(browser, tmp_path):
