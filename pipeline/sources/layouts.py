@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from rollstream.common.media import NO_OTHER_MEDIA, is_image_part
+from rollstream.common.text import CONTROL_TOKEN_START
 from rollstream.pipeline.sources.columns import (
     ANSWERS,
     CONVERSATIONS,
@@ -25,7 +26,7 @@ from rollstream.pipeline.sources.image_columns import IN_A_REPLY, PLACE
 from rollstream.pipeline.sources.values import kind_of, parse_json, plain, quoted
 from rollstream.schemas.config.rollout import DataConfig
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.messages import REPLY_COLUMNS, Message, text_of_parts
+from rollstream.schemas.messages import REPLY_COLUMNS, Message, Row, text_of_parts
 
 Record = dict[str, Any]
 
@@ -33,6 +34,8 @@ Record = dict[str, Any]
 _INPUTS = ("input", "context")
 # Where MBPP, APPS, TACO and LiveCodeBench state the task.
 _CODE_TASKS = ("prompt", "question", "question_content", "text")
+_SYSTEM_PROMPTS = ("system_prompt", "system_message", "system")
+MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _LIST_AS_TEXT = re.compile(r"\s*\[\s*\{")
 _SHAREGPT_ROLES = {
     "human": "user",
@@ -126,6 +129,9 @@ def _chat(record: Record, asked: Field, keep_reply: bool, is_guessed: bool) -> R
     is_text = isinstance(given, str)
     if is_text and folded(asked.name) in CONVERSATIONS and _LIST_AS_TEXT.match(given):
         given = parse_cell(asked)
+    elif is_text and MESSAGES_AS_TEXT.match(given):
+        parsed = parse_cell(asked)
+        given = parsed if any(isinstance(t, dict) and _is_sharegpt(t) for t in parsed) else given
     if not (isinstance(given, list) and all(isinstance(turn, dict) for turn in given)):
         return {}
     turns = [_with_tool_calls(_with_role(turn, asked.name)) for turn in given]
@@ -146,18 +152,26 @@ def _chat(record: Record, asked: Field, keep_reply: bool, is_guessed: bool) -> R
 
 
 def _is_sharegpt(turn: Message) -> bool:
-    return turn.get("role") is None and "from" in turn and "value" in turn
+    """Whether the turn has ShareGPT's name for its speaker, or for either of its keys."""
+    role = turn.get("role")
+    if role is None:
+        return "from" in turn and ("value" in turn or "content" in turn)
+    if role in (*ROLES, "function"):
+        has_no_content = all(turn.get(key) is None for key in ("content", "tool_calls"))
+        return has_no_content and turn.get("value") is not None
+    return folded(str(role)) in (*_SHAREGPT_ROLES, *ROLES)
 
 
 def _with_role(turn: Message, column: str) -> Message:
-    """Gives a turn `role` and `content`, where ShareGPT has `from` and `value`."""
+    """Gives a turn `role` and `content`, where ShareGPT has `from`, `human` or `value`."""
     if not _is_sharegpt(turn):
         return turn
-    speaker = folded(str(turn["from"]))
+    speaker = folded(str(turn.get("role") or turn.get("from")))
+    said = turn.get("content") if turn.get("value") is None else turn["value"]
     rest = {key: value for key, value in turn.items() if key not in ("from", "value", "role")}
-    message = rest | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": turn["value"]}
+    message = rest | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": said}
     if speaker == "function_call":
-        calls = _calls(turn["value"], column)
+        calls = _calls(said, column)
         message |= {"content": "", "tool_calls": list(map(_wrapped, calls))}
     return message
 
@@ -188,8 +202,22 @@ def _wrapped(function: Record) -> Record:
     return function if "function" in function else {"type": "function", "function": function}
 
 
-def _system_turn(record: Record) -> list[Message]:
-    text = _value(record, "system")
+def missing_system_turn(row: Row, config: DataConfig) -> list[Message]:
+    """The system message in a column of its own, as OpenOrca has, unless the prompt has one."""
+    if not find(row.extra, _SYSTEM_PROMPTS):
+        return []
+    if isinstance(row.prompt, str):
+        # A rendered prompt is whole.
+        has_one = bool(CONTROL_TOKEN_START.match(row.prompt.lstrip()))
+    else:
+        has_one = any(each["role"] in ("system", "developer") for each in row.prompt)
+    if has_one or _in_template(config).intersection(_SYSTEM_PROMPTS):
+        return []
+    return next(filter(None, (_system_turn(row.extra, each) for each in _SYSTEM_PROMPTS)), [])
+
+
+def _system_turn(record: Record, column: str = "system") -> list[Message]:
+    text = _value(record, column)
     return [{"role": "system", "content": text}] if isinstance(text, str) and text.strip() else []
 
 

@@ -1,7 +1,6 @@
 """From a record with anyone's column names to a `Row`."""
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +26,12 @@ from rollstream.pipeline.sources.image_columns import (
     take_images,
     with_references,
 )
-from rollstream.pipeline.sources.layouts import conversation, in_our_layout
+from rollstream.pipeline.sources.layouts import (
+    MESSAGES_AS_TEXT,
+    conversation,
+    in_our_layout,
+    missing_system_turn,
+)
 from rollstream.pipeline.sources.values import (
     TableRecord,
     kind_of,
@@ -42,7 +46,6 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.messages import Message, Row, as_messages
 
 HERE = Path()
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 class SourceRecord(NamedTuple):
@@ -82,6 +85,7 @@ def to_row(
         values = unpadded(padded, record.shape) if isinstance(record, TableRecord) else padded
         values, columns = in_our_layout(values, config, keep_reply) or (values, config)
         row = from_columns(values, columns, source, keep_reply, padded)
+        system = missing_system_turn(row, config)
         with_markers = row.prompt
         row.prompt = with_references(with_markers, [each.image.hash for each in found])
         if not found:
@@ -98,6 +102,10 @@ def to_row(
         row.images = dict(each.image for each in found)
     if digest:
         row.digest = digest(SourceRecord(record, padded, image_files), row, config)
+    if system:
+        # The id covers the column already, and stored ids were made without this message.
+        row.digest = digest_of(row)
+        row.prompt = [*system, *as_messages(row.prompt)]
     return row
 
 
@@ -132,7 +140,7 @@ def from_columns(
             )
 
     prompt, answer = asked and asked.value, answered and answered.value
-    if asked and isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
+    if asked and isinstance(prompt, str) and MESSAGES_AS_TEXT.match(prompt):
         prompt = parse_cell(asked)
     if asked and isinstance(prompt, list) and prompt:
         prompt, answer = conversation(prompt, asked.name, answer, keep_reply)

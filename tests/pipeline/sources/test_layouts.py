@@ -10,7 +10,7 @@ import pytest
 
 from rollstream.common.media import hashes_in
 from rollstream.pipeline.sources import read_rows, to_rows
-from rollstream.pipeline.spool import IdScheme, Spool
+from rollstream.pipeline.spool import IdScheme, Spool, digest_of
 from rollstream.schemas.config.rollout import DataConfig
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.messages import Row
@@ -75,6 +75,52 @@ def test_sharegpts_turns_get_their_roles():
     assert row({"messages": record["conversations"]}) == Row(asked, "A plum.")
     assert row({"conversation": asked}) == Row(asked)
     assert row(record | {"system": "Be brief."}).prompt == turns(("system", "Be brief.")) + asked
+
+
+@pytest.mark.parametrize("keys", [("role", "content"), ("role", "value"), ("from", "content")])
+@pytest.mark.parametrize("roles", [("human", "gpt"), ("Human", "Assistant"), ("user", "model")])
+@pytest.mark.parametrize("column", ["conversations", "messages"])
+def test_sharegpts_speakers_are_read_under_either_key(keys, roles, column):
+    given = turns(*zip(roles, ("A fruit?", "A plum."), strict=True), keys=keys)
+    expected = Row(turns(("user", "A fruit?")), "A plum.")
+    assert row({column: given}) == expected
+    if "role" in keys:
+        assert row({column: json.dumps(given)}) == expected
+
+
+ORCA = {"id": "niv.1", "system_prompt": "Be brief.", "question": "A fruit?", "response": "A plum."}
+
+
+@pytest.mark.parametrize("column", ["system_prompt", "System_Message", "system"])
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"question": "A fruit?"},
+        {"instruction": "A fruit?"},
+        {"messages": turns(("user", "A fruit?"))},
+        shared(("human", "A fruit?")),
+    ],
+)
+def test_a_column_gives_the_system_message(record, column):
+    record = record | {column: "Be brief."}
+    assert row(record).prompt == turns(("system", "Be brief."), ("user", "A fruit?"))
+    assert row(record, system_prompt="No.").prompt == turns(("system", "No."), ("user", "A fruit?"))
+
+
+def test_a_system_column_is_not_added_where_it_is_empty_or_has_its_place():
+    assert row(ORCA | {"system_prompt": ""}).prompt == "A fruit?"
+    assert row(ORCA, prompt_template="{system_prompt} {prompt}").prompt == "Be brief. A fruit?"
+    assert row(ORCA, prompt_column="system_prompt").prompt == "Be brief."
+    for whole in ("<|im_start|>user\nHi", turns(("system", "No."), ("user", "Hi"))):
+        assert row(ORCA | {"question": whole}).prompt == whole
+
+
+@pytest.mark.parametrize("scheme", IdScheme)
+def test_a_system_column_changes_no_stored_id(scheme):
+    [made] = to_rows([ORCA], DataConfig(), digest=row_digest(scheme))
+    columns = {name: value for name, value in ORCA.items() if name != "question"}
+    assert digest_of(made) == digest_of(Row("A fruit?", None, columns))
+    assert digest_of(made) != digest_of(row(ORCA | {"system_prompt": "Be long."}))
 
 
 def test_a_chat_that_breaks_off_is_trained_up_to_its_last_reply():
