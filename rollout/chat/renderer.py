@@ -19,6 +19,8 @@ import numpy as np
 from rollstream.common.model_files import placeholder_ids
 from rollstream.common.vision import config_of, processors_template
 from rollstream.rollout.chat import probes
+from rollstream.rollout.chat.escaping import Escaper
+from rollstream.rollout.chat.framing import Framing
 from rollstream.rollout.chat.messages import (
     HARMONY,
     call_in_message,
@@ -28,7 +30,7 @@ from rollstream.rollout.chat.messages import (
 )
 from rollstream.rollout.chat.parser import ReplyParser
 from rollstream.rollout.chat.template import RenderedPrompts, Template, TurnEnds
-from rollstream.rollout.chat.tokenization import Codec, Escaper, Ids, Placed
+from rollstream.rollout.chat.tokenization import Codec, Ids, Placed
 from rollstream.rollout.chat.tool_calls import Calls, parse_reply
 from rollstream.schemas.config import Config, ModelConfig
 from rollstream.schemas.errors import InputError, TaskError
@@ -79,7 +81,7 @@ class Chat:
         self.ends = TurnEnds(self.template, self._special)
         self.parser = ReplyParser(self.template, self.ends, self._special)
         self.rendered = RenderedPrompts(self.template, model.rendered_prompts)
-        self.template.escaper = self._escaper({each.content for each in added.values()})
+        self.template.escaper = self._escaper()
         markers = self.template.markers
         self._closers = {
             id: token
@@ -95,8 +97,8 @@ class Chat:
         self._codec = Codec(self.tokenizer)
         self._warn, self._warnings = warn, set[str]()
 
-    def _escaper(self, added: set[str]) -> Escaper:
-        """Finds the control tokens: the special ones, and added tokens that frame a message."""
+    def _escaper(self) -> Escaper:
+        """Escapes the special tokens, and whatever else frames a message."""
         template, markers = self.template, self.template.markers
         talks = [probes.REPLY, probes.USER], [probes.REPLY, probes.TOOL_RESULT]
         frames = "".join([*map(template.probe, talks), *self.ends.tokens])
@@ -105,14 +107,12 @@ class Chat:
         of_replies = {
             each for each in self.parser.markup if each in reasoning or each not in frames
         }
-        result = template.probe([probes.calling(), probes.TOOL_RESULT], probes.TOOLS)
-        tags = probes.TAG.findall(frames + result)
-        with suppress(TaskError):
-            opening = template.text([probes.SYSTEM, probes.USER], None).partition(probes.TEXT)[0]
-            tags += probes.TAG.findall(opening)[-1:]
-        framing = added.intersection(tags) - of_replies
+        framing = Framing(template, self.ends)
         media = self.tokenizer.convert_ids_to_tokens(list(self.placeholders))
-        return Escaper({*self._special, *framing, *filter(None, media)}, of_replies)
+        tokens = {*self._special, *(framing.tokens - of_replies), *filter(None, media)}
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        normaliser = backend and backend.normalizer and backend.normalizer.normalize_str
+        return Escaper(tokens, of_replies, framing.markers, normaliser)
 
     def for_row(self, row: Row) -> Self:
         """A copy in which the row's `chat_template_kwargs` override the config's."""

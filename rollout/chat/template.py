@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from rollstream.rollout.chat import probes
+from rollstream.rollout.chat.escaping import Escaper
 from rollstream.rollout.chat.messages import (
     END_THINK,
     FIELDS,
@@ -23,7 +24,6 @@ from rollstream.rollout.chat.messages import (
     with_arguments_as_text,
 )
 from rollstream.rollout.chat.probes import TAG, USER, after
-from rollstream.rollout.chat.tokenization import Escaper
 from rollstream.schemas.errors import TaskError
 from rollstream.schemas.messages import Message, Tools, text_part
 
@@ -63,7 +63,7 @@ class Template:
     def text(
         self, messages: list[Message], tools: Tools, *, generating: bool = True, unused: int = 0
     ) -> str:
-        """The conversation, with any control token that a message or a tool spells escaped.
+        """The conversation, with any markup of a turn that a message or a tool spells escaped.
 
         The first `unused` messages, whose text the caller cuts off, are spared that work.
         """
@@ -76,10 +76,11 @@ class Template:
             messages = self._adapted(
                 [*messages[:unused], *map(self.escaper.message, messages[unused:])]
             )
-            return self._apply(messages, self.escaper.value(tools or None), generating)
+            text = self._apply(messages, self.escaper.value(tools or None), generating)
         # A template is a program, which can raise anything.
         except Exception as error:
             raise TaskError(f"The chat template refused the prompt: {error}") from None
+        return self.escaper.with_markers_broken(text)
 
     def probe(self, following: list[Message], tools: Tools = None) -> str:
         """Renders the probe's question and `following`, and returns the text after the question.
@@ -325,7 +326,8 @@ class RenderedPrompts:
         """The prompt as it is, and then what the template writes for any later messages."""
         given = messages[0]["content"]
         own = self._only or given
-        prompt = self._bos + own.removeprefix(self._bos) + template.escaper.value(given[len(own) :])
+        added = template.escaper.with_markers_broken(template.escaper.value(given[len(own) :]))
+        prompt = self._bos + own.removeprefix(self._bos) + added
         if len(messages) == 1:
             return prompt
         header, whole = (

@@ -1,102 +1,18 @@
-"""Encodes and decodes text, and keeps a message's text from being read as control tokens.
+"""Encodes and decodes text. A `MARK` from `escaping.py` hides a token, and is not encoded."""
 
-A chat template gives one string, in which its own `<|im_end|>` looks like one that a user typed. So
-before it runs, `Escaper` puts `MARK` inside each control token that a message spells:
-`<MARK|im_end|>`. The tokenizer then no longer finds the token, and `Codec` encodes the text as if
-it had no mark.
-"""
-
-import itertools
-import re
 import secrets
-from collections.abc import Collection
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.rollout.chat.messages import FIELDS
-from rollstream.schemas.messages import Message
-
 Ids = NDArray[np.int32]
 
 MARK = str(10**29 + secrets.randbelow(10**29))
 """No text has it by chance, and digits come through JSON, `repr` and any change of case."""
 
-_SAID = ("content", *FIELDS)
-
 Placed = tuple[int, tuple[int, int]]
-
-
-class Escaper:
-    """Puts `MARK` inside each control token that a message spells."""
-
-    def __init__(self, tokens: Collection[str] = (), of_replies: Collection[str] = ()) -> None:
-        """`of_replies` are those of the control `tokens` that the assistant itself may write."""
-        self._anywhere = _TokenFinder(tokens)
-        self._in_reply = _TokenFinder(set(tokens) - set(of_replies))
-
-    def message(self, message: Message) -> Message:
-        escaped: Message = self.value(message)
-        if escaped is message or message["role"] != "assistant":
-            return escaped
-        said = (key for key in _SAID if isinstance(message.get(key), str))
-        return escaped | {key: self._in_reply.marked(message[key]) for key in said}
-
-    def value(self, value: Any) -> Any:
-        """Escapes every string and key in the value, at any depth. Doing so twice adds nothing."""
-        return self._escaped(value) if self._anywhere.may_be_in(value) else value
-
-    def _escaped(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._anywhere.marked(value)
-        if isinstance(value, dict):
-            return {self._escaped(key): self._escaped(each) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(self._escaped, value))
-        return value
-
-
-class _TokenFinder:
-    def __init__(self, tokens: Collection[str]) -> None:
-        rests = _by_first_character([each for each in tokens if len(each.strip()) > 1])
-        self._firsts = tuple(rests)
-        branches = (f"{re.escape(first)}(?={_any_of(rest)})" for first, rest in rests.items())
-        self._start = re.compile("|".join(branches) or "(?!)")
-
-    def may_be_in(self, value: Any) -> bool:
-        """A quick test for the first character of any token, which most messages lack."""
-        if isinstance(value, str):
-            for first in self._firsts:
-                if first in value:
-                    return True
-        elif isinstance(value, dict):
-            return any(map(self.may_be_in, itertools.chain(value, value.values())))
-        elif isinstance(value, list | tuple):
-            return any(map(self.may_be_in, value))
-        return False
-
-    def marked(self, text: str) -> str:
-        return self._start.sub(rf"\g<0>{MARK}", text)
-
-
-def _any_of(words: list[str]) -> str:
-    """A regex for the words, as a trie, since a tokenizer may have thousands of special tokens.
-
-    It also matches a text that ends in the middle of one, which the next text could complete.
-    """
-    if "" in words:
-        return ""
-    rests = _by_first_character(words)
-    branches = (re.escape(first) + _any_of(rest) for first, rest in rests.items())
-    return rf"(?:{'|'.join(branches)}|\s*+\Z)"
-
-
-def _by_first_character(words: list[str]) -> dict[str, list[str]]:
-    groups = itertools.groupby(sorted(words), key=lambda word: word[0])
-    return {first: [word[1:] for word in group] for first, group in groups}
-
 
 # A byte-level vocabulary writes each printable byte as itself, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -165,10 +81,10 @@ class Codec:
         unmarking, placed = self._unmarking, list[Placed]()
         encoding = unmarking.encode(text, add_special_tokens=add_special_tokens)
         for id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            first, mark, rest = text[start:end].partition(MARK)
-            if mark and (first + rest).strip() == self._added.get(id):
+            spelt, added = text[start:end], self._added.get(id)
+            if added and MARK in spelt and added in unmarking.normalizer.normalize_str(spelt):
                 # The vocabulary proper has the control token too, so it is spelt in two pieces.
-                pieces = (token for each in (first, rest) for token in self._pieces(each.strip()))
+                pieces = (token for each in (added[:1], added[1:]) for token in self._pieces(each))
                 placed += [(piece, (start, end)) for piece in pieces]
             else:
                 placed.append((id, (start, end)))
