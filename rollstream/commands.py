@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from rollstream import supervising
 from rollstream.check import check_config
-from rollstream.common.config_files import as_run_name, load_config
+from rollstream.common.config_files import as_run_name, load_config, load_record
 from rollstream.common.model_files import with_context_length
 from rollstream.common.tuning import collect_less_often
 from rollstream.control import exporting
@@ -352,13 +352,18 @@ COMMANDS: dict[str, Callable[[Config, Namespace], Awaitable[int | None]]] = {
     "sft": sft,
     "export": export,
 }
+# These run no reward, workflow or server, so a run's saved config is enough for them.
+LOADERS: dict[str, Callable[[str, list[str]], Config]] = {
+    "dashboard": config_at,
+    **dict.fromkeys(("status", "audit", "enqueue", "requeue", "export"), load_record),
+}
 
 
 def dispatch(arguments: Namespace) -> int:
     async def main() -> int | None:
         if arguments.command == "init":
             return init(Path(arguments.config))
-        load = config_at if arguments.command == "dashboard" else load_config
+        load = LOADERS.get(arguments.command, load_config)
         config = load(arguments.config, arguments.set)
         return await COMMANDS[arguments.command](config, arguments)
 

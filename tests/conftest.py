@@ -91,6 +91,7 @@ def verl_files(tmp_path_factory):
 def without_earlier_secrets(monkeypatch):
     """One that an earlier test's config gave would be hidden, whatever this test's code does."""
     monkeypatch.setattr(redaction, "_known", [])
+    monkeypatch.setattr(redaction, "_given", [])
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -12,8 +12,8 @@ from rollstream.workers import main_of
 
 if __name__ == "__main__":
     collect_less_often()
-    sys.stdout, sys.stderr = RedactedStream(sys.stdout), RedactedStream(sys.stderr)
     process.log_to(logging.StreamHandler())
+    sys.stdout, sys.stderr = RedactedStream(sys.stdout), RedactedStream(sys.stderr)
     config, main = process.given_config(), main_of(sys.argv[1])
     for folder in config.run.import_path:
         allow_imports_from(folder)

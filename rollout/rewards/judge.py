@@ -20,7 +20,7 @@ import aiohttp
 import msgspec
 from msgspec import Meta, Struct
 
-from rollstream.common.text import CONTROL_TOKEN_START, printable, redacted
+from rollstream.common.text import CONTROL_TOKEN_START, printable, redacted_output
 from rollstream.rollout.rewards.built_in import BuiltInReward, after_reasoning
 from rollstream.schemas.config import Config
 from rollstream.schemas.config.section import Natural, Positive, Section
@@ -171,7 +171,7 @@ class Judge(Section, BuiltInReward, frozen=True):
         return float(verdicts[-1]) / _TOP
 
     def _redact(self, text: str) -> str:
-        return redacted(text.replace(self._key, "[key]") if self._key else text)
+        return redacted_output(text.replace(self._key, "[key]") if self._key else text)
 
 
 def _without_reasoning(message: Message) -> Message:

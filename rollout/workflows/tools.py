@@ -14,6 +14,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from rollstream.common.media import is_decoded
+from rollstream.common.text import without_given_values
 from rollstream.common.threads import OwnThread
 from rollstream.common.user_code import load_callable
 from rollstream.rollout.chat.tool_calls import MalformedCall, ToolCall
@@ -80,7 +81,8 @@ class ToolsWorkflow:
         except (Exception, SystemExit) as error:
             if deadline.expired():
                 return f"Error: no result within {timeout:g} seconds."
-            return _text(f"Error: {type(error).__name__}: {error}")
+            # The result is saved with the rollout.
+            return _text(f"Error: {type(error).__name__}: {without_given_values(str(error))}")
 
 
 def _content(result: Any) -> str | list[Any]:

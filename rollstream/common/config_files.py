@@ -16,6 +16,7 @@ import msgspec
 import tomli_w
 from msgspec.structs import replace
 
+from rollstream.common.free_form import first_not_saved, withheld
 from rollstream.common.imports import allow_imports_from
 from rollstream.common.text import remember_secrets, without_secrets
 from rollstream.schemas.config import SETTINGS, Config
@@ -48,6 +49,17 @@ Key = tuple[str, ...]
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Read a config file. Each override is `section.key=value`."""
+    config = load_record(path, overrides)
+    if key := first_not_saved(msgspec.to_builtins(config)):
+        raise InputError(
+            f"{path}: the run did not save {key}, which might hold a secret. Use the config that "
+            "the run was started with, or give the value with --set."
+        )
+    return config
+
+
+def load_record(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Reads a config in order to look at its run. A saved one may lack what running it needs."""
     path = Path(path).absolute()
     tables, origins = _read_tables(path)
     for override in overrides:
@@ -86,8 +98,8 @@ def as_run_name(text: str) -> str:
 
 
 def to_toml(config: Config) -> str:
-    """The config as a file that `load_config` reads, with passwords and keys left out."""
-    tables = msgspec.to_builtins(config)
+    """The config as a file that `load_record` reads, without anything that may be a secret."""
+    tables = withheld(msgspec.to_builtins(config))
     public = without_secrets(tables)
     # A reward's name and a template's variables only look like settings.
     parts = tables["reward"]["fn"]

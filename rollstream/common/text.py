@@ -1,18 +1,22 @@
 """Makes text safe to save, log or show: without secrets, control characters or broken Unicode.
 
-A setting's name does not always tell whether it is a secret: `judge_key` may hold a password or a
-column's name. So there are two tests. `may_be_secret` is the wide one, for what is never saved.
-`is_secret` is the narrow one, for values that may change without changing what a run computes.
+Free-form settings are never saved, whatever their names (`free_form.py`). Names find the secrets in
+other settings and in messages. There are two tests, since `judge_key` may hold a password or a
+column's name. `may_be_secret` is the wide one, for what is hidden. `is_secret` is the narrow one,
+for values that may change without changing what a run computes.
 """
 
 import io
+import itertools
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 import msgspec
+
+from rollstream.common.free_form import NOT_SAVED, withheld
 
 SecretTest = Callable[[str, Any], bool]
 """Takes a setting's name and its value."""
@@ -69,6 +73,10 @@ CONTROL_TOKEN_START = re.compile(
 
 _known: list[str] = []
 """The secrets that this process was given, the longest first."""
+_given: list[str] = []
+"""Those, and its free-form values with their parts, which may be everyday words and numbers."""
+
+_PIECE = re.compile(r"""[^\s=:@,;&?/'"]+""")
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -106,7 +114,7 @@ def is_secret(name: str, value: Any) -> bool:
 
 def may_be_secret(name: str, value: Any) -> bool:
     words = _words(name)
-    if isinstance(value, bool | float) or _HARMLESS_NAME.search(words):
+    if isinstance(value, bool | float) or value == NOT_SAVED or _HARMLESS_NAME.search(words):
         return False
     return bool(_POSSIBLE_NAME.search(words)) or is_secret(name, value)
 
@@ -150,8 +158,29 @@ def remember_secrets(config: msgspec.Struct) -> None:
                 found.add(word)
         return True
 
-    without_secrets([msgspec.to_builtins(config), dict(os.environ)], note)
+    tables, values = msgspec.to_builtins(config), list[Any]()
+    without_secrets([tables, dict(os.environ)], note)
+    withheld(tables, values.append)
+    given = {part for value in values for part in _parts(str(value))}
+    given.update(each for each in os.environ.values() if not _is_everyday(each))
     _known[:] = sorted(found, key=len, reverse=True)
+    given.update(_given, found)
+    _given[:] = sorted((each for each in given if len(each) > 3), key=len, reverse=True)
+
+
+def _parts(value: str) -> Iterator[str]:
+    """The value, and whatever in it may be a secret, as in a command line or a URL."""
+    yield from (value, repr(value)[1:-1], json.dumps(value)[1:-1])
+    for before, piece in itertools.pairwise(["", *_PIECE.findall(value)]):
+        if re.match(r"-\w", piece):
+            yield piece[2:]
+        elif before.startswith("-") or f"={piece}" in value or not _is_everyday(piece):
+            yield piece
+
+
+def _is_everyday(text: str) -> bool:
+    """Whether it is a word or a path, which messages need."""
+    return bool(re.fullmatch(r"[A-Za-z]?[a-z]{0,15}[.!]?|/.*", text))
 
 
 def redacted(text: str) -> str:
@@ -162,6 +191,25 @@ def redacted(text: str) -> str:
     return text
 
 
+def redacted_output(text: str) -> str:
+    """What a user's code prints or raises, also without any free-form value that it was given.
+
+    Our own messages are spared that, since a value may be `train` or 4096.
+    """
+    return without_given_values(redacted(text))
+
+
+def without_given_values(text: str) -> str:
+    """Hides what came from the config or the environment, and nothing that only looks secret."""
+    for value in _given:
+        if len(value) >= 8:
+            text = text.replace(value, HIDDEN)
+        elif value in text:
+            # A short one counts only as a word of its own, or straight after a flag such as -p.
+            text = re.sub(rf"(?:(?<![^\W_])|(?<=-\w)){re.escape(value)}(?![^\W_])", HIDDEN, text)
+    return text
+
+
 class RedactedStream(io.TextIOWrapper):
     """A text stream that hides secrets, for a process whose prints and tracebacks go to a log."""
 
@@ -169,7 +217,7 @@ class RedactedStream(io.TextIOWrapper):
         super().__init__(stream.buffer, stream.encoding, stream.errors, write_through=True)
 
     def write(self, text: str) -> int:
-        super().write(redacted(text))
+        super().write(redacted_output(text))
         return len(text)
 
 

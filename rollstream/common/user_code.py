@@ -11,7 +11,7 @@ from typing import Any
 
 from rollstream.common.imports import load
 from rollstream.common.limits import reward_fault
-from rollstream.common.text import printable, redacted
+from rollstream.common.text import printable, redacted, redacted_output
 from rollstream.schemas.errors import InputError, TaskError
 
 _OURS = (f"{Path(__file__).parents[1]}/", "<frozen")
@@ -51,7 +51,7 @@ def describe(error: BaseException, file: str = "") -> str:
         or theirs
     )
     try:
-        text = one_line(f"{type(error).__name__}: {error}")
+        text = one_line(f"{type(error).__name__}: {redacted_output(str(error)[: 10 * _LONGEST])}")
     except Exception:  # Its `__str__` is the user's code too.
         text = type(error).__name__
     return f"{text} ({printable(found[-1].filename)}, line {found[-1].lineno})" if found else text

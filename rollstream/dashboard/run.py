@@ -10,7 +10,8 @@ from typing import Any
 import msgspec
 from redis.exceptions import RedisError
 
-from rollstream.common.config_files import REDIS_URL_VARIABLE, load_config, to_toml
+from rollstream.common.config_files import REDIS_URL_VARIABLE, load_record, to_toml
+from rollstream.common.free_form import withheld
 from rollstream.common.text import redacted, without_secrets
 from rollstream.dashboard.curves import Curves
 from rollstream.dashboard.replies import TokenTexts, fingerprint
@@ -85,7 +86,7 @@ class WatchedRun:
         with suppress(OSError, ValueError):
             # An earlier release may have saved what counts as a secret now.
             saved = tomllib.loads(self.folder.config.read_text(encoding="utf-8"))
-            tables = without_secrets(saved) or tables
+            tables = without_secrets(withheld(saved)) or tables
         return _flattened(tables)
 
     def _ending(
@@ -126,10 +127,10 @@ def config_at(path: str, overrides: list[str]) -> Config:
     """Loads a config file, or a run folder's config. The folder may since have been moved."""
     folder = RunFolder(Path(path).absolute())
     if not folder.root.is_dir():
-        return load_config(path, overrides)
+        return load_record(path, overrides)
     if not folder.config.exists():
         raise InputError(f"{path} is not a run folder: it has no {folder.config.name}.")
-    config = load_config(folder.config, overrides)
+    config = load_record(folder.config, overrides)
     # The saved address has no password, so one that the user gives comes first.
     is_set = any(each.partition("=")[0].strip() == "redis.url" for each in overrides)
     url = config.redis.url and not is_set and os.getenv(REDIS_URL_VARIABLE)

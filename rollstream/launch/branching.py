@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rollstream.common.config_files import load_config
+from rollstream.common.config_files import load_record
 from rollstream.launch import intake
 from rollstream.launch.local_redis import live_url
 from rollstream.pipeline.blobs import with_images
@@ -133,7 +133,7 @@ class Origin:
     async def _carry_rows(self, config: Config) -> None:
         """Takes over the rows that `enqueue` gave the old run, and its drops and repeats."""
         try:
-            old = load_config(self.run.config)
+            old = load_record(self.run.config)
             async with self._queue(config, old) as store:
                 await self._copy_rows(store, old, config.run_folder)
         except InputError as error:

@@ -17,7 +17,7 @@ import msgspec
 import uvloop
 from redis.exceptions import RedisError
 
-from rollstream.common.text import for_terminal, redacted, remember_secrets
+from rollstream.common.text import for_terminal, redacted, redacted_output, remember_secrets
 from rollstream.pipeline.registry import Registry
 from rollstream.pipeline.store import Store, connect, explain
 from rollstream.schemas.config import Config
@@ -70,8 +70,8 @@ def run(main: Coroutine[Any, Any, int | None]) -> int:
         code = 2 if isinstance(error, InputError) else 1
         verdict = Verdict(redacted(str(error)), code, final=not isinstance(error, RestartError))
     else:
-        print(redacted("".join(traceback.format_exception(error))), end="", file=sys.stderr)
-        verdict = Verdict(redacted(repr(error)), 1, final=False)
+        print(redacted_output("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+        verdict = Verdict(redacted_output(repr(error)), 1, final=False)
     with suppress(OSError):
         if VERDICT_VARIABLE in os.environ:
             # The first rank to fail knows the cause; the others only see that it is gone.

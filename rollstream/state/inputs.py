@@ -18,6 +18,7 @@ from typing import Any
 
 import msgspec
 
+from rollstream.common.free_form import NOT_SAVED
 from rollstream.common.text import is_secret, without_secrets
 from rollstream.pipeline.sources import source_name
 from rollstream.pipeline.spool import Spool
@@ -39,11 +40,14 @@ def reward_digests(config: Config, keys: Collection[str] = REWARD_KEYS) -> dict[
     """A digest for each config key, which is the same wherever the project lies.
 
     It covers the key's settings without their secrets, and the bytes of the files that they name
-    and of the user's modules that those import. A key whose file is not here is left out.
+    and of the user's modules that those import. A key whose file is not here is left out, as is
+    one of which a saved config lacks a value.
     """
     folders, digests = [Path(each) for each in config.run.import_path], {}
     for key in keys:
         functions, settings = _functions_and_settings(config, key)
+        if NOT_SAVED in str(settings):
+            continue
         # A part's name is no setting, whatever it looks like.
         items = settings.items() if isinstance(settings, dict) else enumerate(settings)
         public = [[name, without_secrets(each, is_secret)] for name, each in items]

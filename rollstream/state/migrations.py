@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from rollstream.common.config_files import load_config
+from rollstream.common.config_files import load_record
 from rollstream.common.limits import for_the_log
 from rollstream.common.model_files import cached_commits, is_commit
 from rollstream.pipeline import append_only
@@ -82,7 +82,7 @@ def has_only_its_last_config(run: RunFolder) -> bool:
 def config_as_last_trained(config: Config) -> Config:
     """Stands in for what inputs.json did not yet note, such as `data.epochs`."""
     with suppress(InputError):
-        return load_config(config.run_folder.config)
+        return load_record(config.run_folder.config)
     return config
 
 
@@ -142,7 +142,7 @@ def measured_the_same(
     if not PassCriterion(config.reward, config.eval.pass_reward).is_by_sum:
         return False
     try:
-        before = load_config(config_then)
+        before = load_record(config_then)
     except InputError:
         return False
     if settings_of(before) != settings_of(config) or line["prompts"] + line["failed"] != len(rows):

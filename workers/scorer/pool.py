@@ -22,7 +22,7 @@ import msgspec
 
 from rollstream.common import stats
 from rollstream.common.limits import reward_fault
-from rollstream.common.text import printable, redacted
+from rollstream.common.text import printable, redacted_output
 from rollstream.pipeline.scoring import ScoringServer
 from rollstream.processes.children import PYTHON, Child
 from rollstream.processes.process import Heartbeat, background, join, on_signal, race
@@ -80,7 +80,7 @@ class PrintForwarder:
         if self._room < 0:
             return
         # A reward is debugged by printing replies, which must not reach a terminal as escape codes.
-        shown = printable(redacted(text), keep="\n\r\t")
+        shown = printable(redacted_output(text), keep="\n\r\t")
         with suppress(OSError):
             sys.stderr.write(shown if len(shown) <= self._room else shown[: self._room] + _NOTICE)
             sys.stderr.flush()

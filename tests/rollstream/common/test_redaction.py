@@ -10,11 +10,15 @@ import msgspec
 import pytest
 import tomli_w
 
-from rollstream.common.config_files import load_config, to_toml
-from rollstream.common.text import for_terminal
+from rollstream.common.config_files import load_config, load_record, to_toml
+from rollstream.common.free_form import DECLARED_OPTIONS, NOT_SAVED
+from rollstream.common.imports import load
+from rollstream.common.text import for_terminal, without_secrets
 from rollstream.common.user_code import describe
 from rollstream.processes.children import role_environment
+from rollstream.rollout.rewards.function import BUILT_IN
 from rollstream.schemas.config import Config, with_settings
+from rollstream.schemas.errors import InputError
 from rollstream.state.inputs import changed_keys, reward_digests
 from rollstream.workers.scorer.pool import PrintForwarder
 
@@ -89,9 +93,88 @@ def test_a_secret_is_not_saved_and_a_new_one_is_no_new_reward(config_with, kwarg
     assert reward_digests(rotated) == reward_digests(config)
 
 
-def test_settings_that_resemble_secrets_are_saved(config_with):
-    saved = tomllib.loads(to_toml(config_with(SETTINGS, part="password")))
-    assert saved["reward"]["fn"]["password"]["kwargs"] == SETTINGS
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_setting_that_resembles_a_secret_is_part_of_the_reward(config_with, name):
+    before = reward_digests(config_with({}))
+    assert changed_keys(config_with({name: SETTINGS[name]}), before) == list(before)
+    assert without_secrets(SETTINGS)[name] == SETTINGS[name]
+
+
+UNNAMED = {
+    "pin": 73914,
+    "license": "swordfish",
+    "command": "mysql -pZq7x -h db --pw marlin",
+    "rows": [{"a": "Jv3m W2kP"}],
+    "endpoint": "https://host/Hh81x/v1?who=tuna",
+}
+WORDS = ("73914", "swordfish", "Zq7x", "marlin", "Jv3m", "Hh81x", "tuna")
+PLACES = {
+    "reward": {"reward.fn": {"mine": {"fn": "json:loads", "kwargs": UNNAMED}}},
+    "judge": {"reward.fn": {"judge": {"kwargs": {"url": UNNAMED["endpoint"], "request": UNNAMED}}}},
+    "workflow": {"rollout.workflow": "json:loads", "rollout.workflow_kwargs": UNNAMED},
+    "environment": {
+        "rollout.workflow": "environment",
+        "rollout.workflow_kwargs": {"envs": {"a": {"class": "json:loads", "config": UNNAMED}}},
+    },
+    "servers": {
+        "inference.env": {name: str(value) for name, value in UNNAMED.items()},
+        "inference.args": ["--pin", "73914", "--license=swordfish", "-pZq7x"],
+        "inference.urls": [UNNAMED["endpoint"]],
+        "teacher.url": UNNAMED["endpoint"],
+    },
+}
+
+
+def loaded(folder, settings):
+    tables = {"model": {"path": "org/model"}}
+    for key, value in settings.items():
+        section, name = key.split(".")
+        tables.setdefault(section, {})[name] = value
+    (folder / "config.toml").write_text(tomli_w.dumps(tables))
+    return load_config(folder / "config.toml")
+
+
+@pytest.mark.parametrize("settings", PLACES.values(), ids=PLACES)
+def test_a_secret_of_any_name_is_neither_saved_nor_shown(settings, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("SEAT", "AB-4471")
+    config, saved = loaded(tmp_path, settings), tmp_path / "saved.toml"
+    saved.write_text(to_toml(config))
+    assert [each for each in WORDS if each in saved.read_text().replace(str(tmp_path), "")] == []
+    assert changed_keys(config, reward_digests(load_record(saved))) == []
+    with pytest.raises(InputError, match=r"did not save (reward|rollout|inference|teacher)\."):
+        load_config(saved)
+
+    for text in (str(UNNAMED), str(UNNAMED["command"].split()), *WORDS, "AB-4471"):
+        PrintForwarder().write(f"Refused: {text}")
+        for shown in (describe(ValueError(f"Refused: {text}")), capsys.readouterr().err):
+            assert "Refused: " in shown
+            assert [each for each in (*WORDS, "4471") if each in shown] == []
+
+
+def test_a_saved_config_runs_once_its_values_are_given_and_a_new_one_is_noticed(tmp_path):
+    config = loaded(tmp_path, {"rollout.workflow_kwargs": {"mode": "strict", "turns": 3}})
+    (saved := tmp_path / "saved.toml").write_text(to_toml(config))
+    assert load_record(saved).rollout.workflow_kwargs == {"mode": NOT_SAVED, "turns": 3}
+    assert load_config(saved, ["rollout.workflow_kwargs.mode=strict"]) == config
+    other = load_config(saved, ["rollout.workflow_kwargs.mode=lax"])
+    assert changed_keys(other, reward_digests(config)) == ["rollout.workflow"]
+    assert for_terminal("A strict limit") == "A strict limit"
+
+
+def test_what_is_known_to_be_harmless_is_saved(tmp_path):
+    judge = {"url": "http://host:1/openai/v1/", "model": "gpt-5", "criteria": "Is it right?"}
+    mine = {"fn": "json:loads", "kwargs": {"scale": 0.5, "strict": True, "tries": [1, 2]}}
+    settings = {
+        "reward.fn": {"judge": {"kwargs": judge}, "password": mine},
+        "rollout.workflow": "tools",
+        "rollout.workflow_kwargs": {"tools": ["python"], "sandbox": {"memory_mib": 2048}},
+        "inference.args": ["--enforce-eager"],
+    }
+    config = loaded(tmp_path, settings)
+    (tmp_path / "saved.toml").write_text(to_toml(config))
+    assert load_config(tmp_path / "saved.toml") == config
+    options = {name for each in BUILT_IN.values() for name in load(each, "").__struct_fields__}
+    assert options - {"request"} == DECLARED_OPTIONS
 
     saved = tomllib.loads(to_toml(Config()))
     left_out = [
@@ -142,12 +225,12 @@ def test_a_secret_is_in_nothing_that_a_role_writes_to_its_log(tmp_path):
     (tmp_path / "workers_own.py").write_text(
         "import logging\n"
         "async def main(config):\n"
-        "    key = config.rollout.workflow_kwargs['apiToken']\n"
+        "    key = config.rollout.workflow_kwargs['seat']\n"
         "    print('printed', key)\n"
         "    logging.getLogger('library').error('logged %s', key)\n"
         "    raise KeyError('raised ' + key)\n"
     )
-    config = with_settings(Config(), {"rollout.workflow_kwargs": {"apiToken": "Zq7xW2kP"}})
+    config = with_settings(Config(), {"rollout.workflow_kwargs": {"seat": "Zq7xW2kP"}})
     as_a_role = (
         "import runpy; from rollstream import workers; workers.ROLES['own'] = 'workers_own'; "
         "runpy.run_module('rollstream.workers', run_name='__main__')"

@@ -1,0 +1,101 @@
+"""The settings that a user passes on to their own code and servers, which are never saved.
+
+No list of names can tell a secret: it may be called `pin`, or lie inside `mysql -pPW`. So all that
+is free-form counts as one, unless it is known to be harmless.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+NOT_SAVED = "<not-saved>"
+
+DECLARED_OPTIONS = {
+    *("require_think", "ignore_case", "pattern", "limit", "start", "ramp", "timeout", "memory_mib"),
+    *("processes", "output_mib", "site_packages", "unsafe_no_sandbox", "total_timeout", "url"),
+    *("model", "criteria", "api_key_env", "retries"),
+}
+"""The options of built-in rewards whose meaning is known."""
+
+_FLAG = re.compile(r"--[a-z][a-z_.-]*")
+# A server's address and a path of words, such as /openai/v1. A key may lie in whatever follows.
+_URL = re.compile(r"(https?://[^/?#]*(?:/[a-z]{0,15}\d?(?=[/?#]|\Z))*[/?#]?)(.*)", re.DOTALL)
+
+Tables = dict[str, Any]
+
+
+def withheld(tables: Tables, note: Callable[[Any], object] = lambda value: None) -> Tables:
+    """A config's tables with `NOT_SAVED` for each free-form value, which `note` is given."""
+
+    def hidden(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: hidden(each) for name, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(hidden, value))
+        if _is_harmless(value):
+            return value
+        note(value)
+        return NOT_SAVED
+
+    def without_tail(url: Any) -> Any:
+        parts = _URL.fullmatch(str(url))
+        return parts[1] + hidden(parts[2]) if parts else hidden(url)
+
+    def all_but(declared: Collection[str], table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        return {name: each if name in declared else hidden(each) for name, each in table.items()}
+
+    def of_reward(name: str, part: Tables) -> Tables:
+        is_own = ":" in (part.get("fn") or name)
+        kwargs = all_but(() if is_own else DECLARED_OPTIONS, part.get("kwargs", {}))
+        return part | {"kwargs": kwargs if is_own else _changed(kwargs, "url", without_tail)}
+
+    def of_rewards(parts: Any) -> Any:
+        is_table = isinstance(parts, dict)
+        return {name: of_reward(name, each) for name, each in parts.items()} if is_table else parts
+
+    def of_environments(envs: Any) -> Any:
+        is_table = isinstance(envs, dict)
+        return {name: all_but(["class"], each) for name, each in envs.items()} if is_table else envs
+
+    def of_workflow(kwargs: Tables) -> Any:
+        workflow = tables["rollout"].get("workflow")
+        if workflow == "environment":
+            return _changed(all_but(["envs"], kwargs), "envs", of_environments)
+        return all_but(["tools", "timeout", "sandbox"] if workflow == "tools" else (), kwargs)
+
+    changes: dict[str, Callable[[Any], Any]] = {
+        "reward.fn": of_rewards,
+        "rollout.workflow_kwargs": of_workflow,
+        "inference.args": hidden,
+        "inference.env": hidden,
+        "inference.urls": lambda urls: list(map(without_tail, urls)),
+        "teacher.url": without_tail,
+    }
+    for key, change in changes.items():
+        tables = _changed(tables, key, change)
+    return tables
+
+
+def first_not_saved(value: Any, key: str = "") -> str:
+    """The key of the first setting in these tables that was withheld, or ""."""
+    if isinstance(value, dict):
+        keys = (first_not_saved(each, f"{key}.{name}".lstrip(".")) for name, each in value.items())
+        return next(filter(None, keys), "")
+    return key if NOT_SAVED in str(value) else ""
+
+
+def _is_harmless(value: Any) -> bool:
+    """A switch, a fraction, a flag's name, or a number that is too small to be a PIN."""
+    if isinstance(value, str):
+        return not value or bool(_FLAG.fullmatch(value))
+    return value is None or isinstance(value, float) or (isinstance(value, int) and value < 1000)
+
+
+def _changed(tables: Tables, key: str, change: Callable[[Any], Any]) -> Tables:
+    """A copy in which the value at a dotted key, if there is one, has been through `change`."""
+    name, _, rest = key.partition(".")
+    if name not in tables:
+        return tables
+    return tables | {name: _changed(tables[name], rest, change) if rest else change(tables[name])}
