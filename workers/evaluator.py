@@ -122,14 +122,14 @@ def figures(results: list[Result], config: Config) -> dict[str, Any]:
     scored = [each for each in results if not each.reason]
     versions = [version for each in scored for version in each.versions]
     by_source, parts = defaultdict(list), defaultdict(list)
-    for result in scored:
+    for result in results:
         by_source[result.source].append(result)
         for reply in result.parts:
             for name, value in reply.items():
                 parts[name].append(value)
     return {
         "versions": [min(versions), max(versions)] if versions else [],
-        **summarise(scored, config),
+        **summarise(results, config),
         "failed": len(results) - len(scored),
         "rewards": {name: mean(values) for name, values in parts.items()},
         "sources": {name: summarise(own, config) for name, own in by_source.items()},
@@ -137,15 +137,20 @@ def figures(results: list[Result], config: Config) -> dict[str, Any]:
 
 
 def summarise(results: list[Result], config: Config) -> dict[str, Any]:
-    """Means over prompts, with standard errors. Replies to one prompt are not independent."""
+    """Means over prompts, with standard errors. Replies to one prompt are not independent.
+
+    A prompt that failed has no reward to average, but it counts as not passed.
+    """
     n, pass_reward = config.eval.samples, config.eval.pass_reward
-    groups = [_correctness(each, PassCriterion(config.reward, pass_reward)) for each in results]
+    scored = [each for each in results if not each.reason]
+    groups = [_correctness(each, PassCriterion(config.reward, pass_reward)) for each in scored]
     passes = [sum(value >= pass_reward for value in group) for group in groups]
+    passes += [0] * (len(results) - len(scored))
     pass_at = {
         str(k): _estimate([1 - math.comb(n - passed, k) / math.comb(n, k) for passed in passes])
         for k in sorted({2**power for power in range(n.bit_length())} | {n})
     }
-    reward, stderr = _estimate([mean(each.rewards) for each in results])
+    reward, stderr = _estimate([mean(each.rewards) for each in scored])
     return {
         "reward_mean": reward,
         "reward_stderr": stderr,

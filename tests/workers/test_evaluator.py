@@ -8,7 +8,7 @@ import psutil
 from rollstream.processes.children import free_port
 from rollstream.schemas.config import Config, EvalConfig
 from rollstream.state.evaluations import Result
-from rollstream.workers.evaluator import summarise
+from rollstream.workers.evaluator import figures, summarise
 from tests.support.runs import read_jsonl
 
 WORKFLOW = """
@@ -109,6 +109,20 @@ def test_a_row_that_blocks_or_crashes_fails_alone(tiny_run, tmp_path):
     url = f"http://127.0.0.1:{free_port()}"
     refused = run.call("eval", set=[f'inference.urls=["{url}"]'], code=2)
     assert "cannot use inference.urls" in refused.stderr
+
+
+def test_a_prompt_that_failed_has_not_passed():
+    results = [Result(0, "easy", [1.0], [{"math": 1.0}])]
+    results += [
+        Result(n, source, reason="timed out")
+        for n, source in enumerate(["easy", "hard", "hard"], 1)
+    ]
+    line = figures(results, Config(eval=EvalConfig(samples=1)))
+    assert (line["pass_at"], line["prompts"], line["failed"]) == ({"1": 0.25}, 1, 3)
+    assert {name: own["pass_at"]["1"] for name, own in line["sources"].items()} == {
+        "easy": 0.5,
+        "hard": 0,
+    }
 
 
 def test_the_largest_rewards_do_not_overflow_the_figures():
