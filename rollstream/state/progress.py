@@ -129,6 +129,7 @@ class Progress:
     async def _commit(self, config: Config, draft: Checkpoint) -> None:
         keep, best = config.learner.keep_checkpoints, self._best_steps()
         history_size = draft.file_sizes.get(HISTORY_FILE, 0)
+        await asyncio.to_thread(self.records.flush, self.saved.step + 1, draft.step + 1)
         await asyncio.to_thread(self.checkpoints.commit, draft, keep, best, history_size)
         self.saved = draft
 

@@ -8,6 +8,7 @@ import os
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any, get_args
@@ -15,6 +16,7 @@ from typing import Any, get_args
 import msgspec
 
 from rollstream.common import stats
+from rollstream.common.disk import flush_to_disk
 from rollstream.common.media import save_images
 from rollstream.pipeline.log import GroupBatch, Outcome
 from rollstream.pipeline.sources import source_name
@@ -81,6 +83,13 @@ class Records:
         # Entries after the last batch are recorded under the next step, which may never come.
         files = (self.run.metrics, self.run.history, self.run.rollouts_of(step + 1))
         return {self._name(file): file.stat().st_size for file in files if file.exists()}
+
+    def flush(self, first: int, last: int) -> None:
+        """Puts the records of these steps on the disk, since no replay will write them again."""
+        run, rollouts = self.run, [self.run.rollouts_of(step) for step in range(first, last + 1)]
+        for path in (run.metrics, run.evaluations, *rollouts, run.rollouts_of(0).parent, run.root):
+            with suppress(FileNotFoundError):
+                flush_to_disk(path)
 
     def rewind(self, checkpoint: Checkpoint) -> None:
         self.run.history.write_bytes(Checkpoints(self.run).history_at(checkpoint))

@@ -2,12 +2,14 @@
 
 import asyncio
 import errno
+import os
 
 import pytest
 
 from rollstream.schemas.config import Config, RunConfig
 from rollstream.schemas.errors import InputError, RestartError, RollstreamError
 from rollstream.state.checksums import checksums
+from rollstream.state.jsonl import append_lines
 from rollstream.state.progress import Progress, overlapping
 
 
@@ -94,3 +96,16 @@ async def test_a_checkpoint_that_was_renamed_or_is_another_runs_is_not_resumed(t
     other.checkpoint(0).rename(run.checkpoint(10))
     with pytest.raises(InputError, match="step-000010 belongs to another run"):
         training.resumed()
+
+
+async def test_the_records_that_a_checkpoint_covers_are_on_the_disk_before_it(
+    training, monkeypatch
+):
+    run, flushed = training.progress.run, []
+    append_lines(run.rollouts_of(1), [{"step": 1}])
+    monkeypatch.setattr(os, "fsync", lambda file: flushed.append(os.fstat(file).st_ino))
+    completing = await training.begin_checkpoint()
+    training.end_saving()
+    await completing
+    before = flushed[: flushed.index((run.checkpoint(1) / "state.json").stat().st_ino)]
+    assert {run.metrics.stat().st_ino, run.rollouts_of(1).stat().st_ino} <= set(before)
