@@ -15,10 +15,11 @@ from rollstream.common.config_files import load_config
 from rollstream.launch import intake, local_redis
 from rollstream.launch.local_redis import check_queue, own_redis, redis_program
 from rollstream.monitor.status import status_of
-from rollstream.pipeline import append_only
+from rollstream.pipeline import append_only, commands
 from rollstream.pipeline.steering import Steering
 from rollstream.pipeline.store import connect
 from rollstream.processes.children import Supervisor
+from rollstream.processes.process import background
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.messages import Failure, Row
 from tests.support.needs import missing
@@ -273,3 +274,35 @@ async def test_a_run_on_gpus_needs_real_redis(config, use):
         await check_queue(config, on_gpus=True)
     use("redis")
     assert await check_queue(config, on_gpus=True) == []
+
+
+async def test_a_sessions_commands_run_once_and_in_order_through_kills_of_the_embedded_queue(
+    config, use, monkeypatch
+):
+    """Commands are all that `sft` and a `TrainController` keep in the queue."""
+    use("embedded")
+    monkeypatch.setattr(commands, "PART_BYTES", 16)
+    executed, kills = [], {3: 0, 6: 0.002, 9: 0.01}
+
+    async def learn(log):
+        async for logged in log.receive():
+            executed.append(number := logged.command.operation.version)
+            if number == 12:
+                os.kill(server.pid, signal.SIGKILL)
+            await log.answer(logged, commands.CommandResult({"number": number}))
+
+    async with (
+        Supervisor(config.run, config.run_folder) as supervisor,
+        own_redis(config, supervisor, shared=False) as server,
+        connect(server.url, config.run.name, 30) as store,
+        background(learn(commands.controller_log(store))),
+    ):
+        for number in range(15):
+            if number in kills:
+                asyncio.get_running_loop().call_later(kills[number], os.kill, server.pid, 9)
+            result = await commands.controller_log(store).call(commands.Publish(number))
+            assert result.metrics == {"number": number}
+            while len(supervisor.restarted) < sum(each <= number for each in kills):
+                await asyncio.sleep(0.01)
+            await store.redis.ping()
+    assert executed == list(range(15)) and len(supervisor.restarted) == 4
