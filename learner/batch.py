@@ -157,13 +157,24 @@ def prepare_supervised(
     examples: Sequence[Segment], settings: LearnerConfig, ranks: int, packs: bool
 ) -> PreparedBatch:
     """Prepares one update, whose loss is the mean over the assistant's tokens."""
+    return prepare_replies(examples, settings, ranks, packs, supervised=True)
+
+
+def prepare_replies(
+    segments: Sequence[Segment],
+    settings: LearnerConfig,
+    ranks: int,
+    packs: bool,
+    supervised: bool = False,
+) -> PreparedBatch:
+    """Prepares one update on all of the assistant's tokens, with no advantage."""
     selections = [
-        Selection(example, offsets, episode=number)
-        for number, example in enumerate(examples)
-        if len(offsets := np.flatnonzero(np.frombuffer(example.versions, "<i4") != NOT_SAMPLED))
+        Selection(segment, offsets, episode=number)
+        for number, segment in enumerate(segments)
+        if len(offsets := np.flatnonzero(np.frombuffer(segment.versions, "<i4") != NOT_SAMPLED))
     ]
     budget = settings.pack_tokens if packs else 0
-    shares = assign(_weighted([selections], "token"), Update(supervised=True), budget, ranks)
+    shares = assign(_weighted([selections], "token"), Update(supervised=supervised), budget, ranks)
     trained = sum(len(each.offsets) for each in selections)
     return PreparedBatch(
         shares, {"trained_tokens": trained, "processed_tokens": _processed(shares)}

@@ -6,14 +6,18 @@ A sample changes no state, so it is kept only in this process. A new front end a
 
 import asyncio
 import re
+from array import array
 from collections import Counter, defaultdict
+from statistics import fmean
 from typing import Any
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from rollstream.common.model_files import ModelShape
 from rollstream.rollout.admin import FrozenWeights
-from rollstream.rollout.client import TokenClient
+from rollstream.rollout.client import TokenClient, all_or_first_error
+from rollstream.rollout.logprob_check import refuse_gap, sampling_for_check
 from rollstream.rollout.protocol import Sampling, derive_seed
 from rollstream.schemas.errors import InputError, TaskError
 from rollstream.schemas.messages import packed
@@ -50,6 +54,9 @@ class SamplingRoutes:
         self._samples: dict[str, asyncio.Task[Any]] = {}
         self._unanswered = 0
         self._lookups = asyncio.Semaphore(MOST_LOOKUPS)
+        self._agreed: set[str] = set()
+        """The training clients whose logprobs were compared. "" is the base model."""
+        self._comparing = asyncio.Lock()
 
     async def create_sampler(self, request: web.Request) -> Any:
         body, record = await body_of(request, bodies.NewSampler), SamplerRecord()
@@ -121,6 +128,7 @@ class SamplingRoutes:
             weights = FrozenWeights(saved_id, str(self.saved.folder(saved_id)), salt)
             with self.client.router.affinity() as affinity:
                 completions = await self.client.generate_ids(prompt, sampling, affinity, weights)
+            await self._compare_with_learner(prompt, saved, weights)
             copies = body.num_samples // sampling.n
             reply = protobuf.sample_reply(completions * copies, body.topk_sample_logprobs)
             if body.prompt_logprobs or body.topk_prompt_logprobs:
@@ -135,6 +143,36 @@ class SamplingRoutes:
         finally:
             self.in_use -= Counter([saved_id])
         return bytes(reply.SerializeToString())
+
+    async def _compare_with_learner(
+        self, prompt: list[int], saved: SavedWeights | None, weights: FrozenWeights
+    ) -> None:
+        """The first step's check, on the first weights of each client that are sampled.
+
+        A script may give its loss any logprobs, so the check makes a sample of its own.
+        """
+        owner = saved.run.model_id if saved else ""
+        if owner in self._agreed:
+            return
+        async with self._comparing:
+            if owner in self._agreed:
+                return
+            config = self.config.with_rollout(temperature=1.0, top_p=1.0, top_k=0)
+            sampling = replace(sampling_for_check(config), seed=derive_seed(weights.adapter))
+            with self.client.router.affinity() as affinity:
+                replies = await self.client.generate_ids(prompt, sampling, affinity, weights)
+            texts = (packed("i", prompt + reply.token_ids) for reply in replies)
+            scored = await all_or_first_error(self.scorer.score("", saved, x, 0) for x in texts)
+            gap = fmean(
+                abs(ours - theirs)
+                for reply, scores in zip(replies, scored, strict=True)
+                for ours, theirs in zip(
+                    array("f", scores.logprobs)[len(prompt) - 1 :], reply.logprobs, strict=True
+                )
+            )
+            advice = "Mend it and start the server again."
+            refuse_gap({"logprob_gap": gap}, config, advice, has_trained=bool(saved))
+            self._agreed.add(owner)
 
     async def _add_prompt_scores(
         self, reply: Any, body: bodies.SampleRequest, prompt: list[int], saved: SavedWeights | None

@@ -116,7 +116,7 @@ class LearnerConfig(Section, frozen=True):
     """`[low, high]`: mask a token whose learner-to-sampler ratio lies outside."""
     sequence_ratio_bounds: Annotated[tuple[UpToOne, FromOne] | None, RL_ONLY, NEEDS_RL_LOSS] = None
     """`[low, high]`: mask an episode whose ratios' geometric mean lies outside."""
-    max_logprob_gap: NonNegative | None = None
+    max_logprob_gap: Annotated[NonNegative | None, ALL_COMMANDS] = None
     """A larger `logprob_gap` in the first update stops the run. Default: what rounding explains."""
     kl_coef: Annotated[NonNegative, RL_ONLY, NEEDS_RL_LOSS] = 0.0
     """Weight of the KL divergence from the reference model."""

@@ -1,7 +1,9 @@
 """The first step's comparison of the learner with the sampler."""
 
+import asyncio
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,16 +17,16 @@ from rollstream.learner.batch import pack_share, prepare
 from rollstream.learner.losses import Objective
 from rollstream.learner.packing import TOKEN_FIELDS
 from rollstream.learner.trainer import Trainer
+from rollstream.rollout.admin import ServerAdmin, admin_session
+from rollstream.rollout.logprob_check import LARGEST_TEMPERATURE_ERROR, refuse_gap
 from rollstream.schemas.config import with_settings
 from rollstream.schemas.errors import RollstreamError
-from rollstream.workers.learner.observers import (
-    LARGEST_TEMPERATURE_ERROR,
-    FirstStepCheck,
-    refuse_gap,
-)
+from rollstream.workers.learner.observers import FirstStepCheck
+from rollstream.workers.learner.sampler_check import SamplerCheck
 from tests.learner.reference import config_for
 from tests.support.runs import tiny_config
 from tests.support.servers import embedded_server
+from tests.support.tinker_api import TinkerServer
 from tests.support.zoo import write_family
 from tests.workers.test_architectures import sample_groups
 
@@ -137,16 +139,22 @@ def test_logprobs_that_are_not_finite_agree_with_nothing(experts):
         refuse_gap(metrics, experts)
 
 
-def test_a_learner_judges_the_first_batch_that_it_trains_if_none_of_it_is_stale(experts):
-    wrong = {"logprob_gap": 0.5, "trained_tokens": 9, "staleness_max": 0}
-    check = FirstStepCheck(experts)
-    check.after_step(wrong | {"logprob_gap": 0, "trained_tokens": 0, "step": 1})
+def test_a_learner_judges_fresh_batches_until_one_is_of_its_own_servers(experts):
+    wrong = {"logprob_gap": 0.5, "trained_tokens": 9, "staleness_max": 0, "step": 2}
+    now = SimpleNamespace(position="1-0")
+    check = FirstStepCheck(SamplerCheck(experts, None, None), SimpleNamespace(now=now), "2-0", None)
     with pytest.raises(RollstreamError, match="branch with --from"):
-        check.after_step(wrong | {"step": 2})
+        check.after_step(wrong)
     # The run may have sampled in bfloat16 before it was resumed.
-    check.after_step(wrong | {"logprob_gap": 0.1, "step": 2})
-    check.after_step(wrong | {"step": 3})
-    FirstStepCheck(experts).after_step(wrong | {"staleness_max": 1, "step": 7})
+    check.after_step(wrong | {"logprob_gap": 0.1})
+    check.after_step(wrong)
+    now.position = "2-0"
+    check.after_step(wrong | {"logprob_gap": 0, "trained_tokens": 0})
+    check.after_step(wrong | {"staleness_max": 1})
+    with pytest.raises(RollstreamError, match="On the same weights"):
+        check.after_step(wrong)
+    check.after_step(wrong | {"logprob_gap": 0.1})
+    check.after_step(wrong)
 
 
 @pytest.mark.long
@@ -164,8 +172,16 @@ def test_a_trainer_refuses_rollouts_of_other_weights_and_keeps_no_gradient(
                 trainer.forward_backward(batch)
             assert trainer.optim_step()["skipped"] == "no tokens in the loss"
             trainer.publish()
+            # Stale tokens may be far off. The servers' sample of the new weights is not.
+            assert trainer.forward_backward(batch)["logprob_gap"] > 0.15
+            assert "On version 1, the servers' logprobs agree" in learner_log(tmp_path)
             batch = rollouts.wait(rollouts.submit([{"prompt": "1 2", "answer": "1"}]))
             assert trainer.forward_backward(batch)["logprob_gap"] < 1e-3
+
+
+def learner_log(folder):
+    [file] = folder.rglob("learner-session.log")
+    return file.read_text()
 
 
 @pytest.fixture(scope="module")
@@ -194,3 +210,41 @@ def test_a_server_with_other_positions_stops_the_run_until_that_is_allowed(tiny_
         run.call("train", set=["learner.max_logprob_gap=10"])
     [step] = run.metrics()
     assert step["logprob_gap"] > 0.15 and run.audit()["trained"] == 2
+
+
+@pytest.mark.long
+def test_a_resumed_learner_with_stale_batches_trains_none_of_a_wrong_server(tiny_run, tmp_path):
+    model = write_family("phi3_longrope", tmp_path / "model")
+    with embedded_server(model) as server:
+        run = tiny_run(
+            model={"path": str(model), "served_name": "tiny", "max_length": 32},
+            rollout={"max_tokens": 20},
+            learner={"groups_per_step": 2, "run_ahead": 4, "filter_zero_variance": False},
+            inference={"urls": [server.url], "transport": "disk"},
+        )
+        run.call("train", set=["learner.max_logprob_gap=10", "run.steps=3"])
+        refused = run.call("train", set=["run.steps=1000"], code=1).stderr
+    assert "On the same weights" in refused
+    assert run.step() <= 3 + 5, "at most the batches that were queued before"
+
+
+@pytest.mark.long
+def test_tinker_fails_the_samples_of_a_server_with_other_weights(tmp_path, tiny_model, other_model):
+    import tinker as sdk
+
+    server = TinkerServer(tmp_path, tiny_model, tinker={"max_rank": 8})
+    with server.serving(), server.service() as service:
+        client = service.create_lora_training_client(server.model, rank=8).result()
+        sampler = client.save_weights_and_get_sampling_client().result()
+        server.wait(lambda: any(each["state"] == "ready" for each in server.status()["servers"]))
+        [(url, headers)] = server.replicas()
+
+        async def sample_after_loading(folder):
+            async with admin_session() as http:
+                admin = ServerAdmin(http, url, headers["Authorization"].split()[1])
+                await admin.reload(str(folder))
+            return sampler.sample(sdk.ModelInput.from_ints([7]), 1, sdk.SamplingParams())
+
+        with pytest.raises(sdk.TinkerError, match="On the same weights"):
+            asyncio.run(sample_after_loading(other_model)).result()
+        assert asyncio.run(sample_after_loading(tiny_model)).result().sequences

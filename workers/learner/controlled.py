@@ -2,7 +2,6 @@
 
 import asyncio
 from pathlib import Path
-from typing import Any
 
 from rollstream.common import stats
 from rollstream.learner.batch import prepare, prepare_supervised
@@ -15,7 +14,7 @@ from rollstream.processes.process import background, join
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.messages import Label
-from rollstream.workers.learner.observers import refuse_gap
+from rollstream.workers.learner.sampler_check import SamplerCheck
 from rollstream.workers.learner.service import LearnerService, is_first_rank
 
 
@@ -27,7 +26,8 @@ class CommandServer:
         self.version = 0
         self._has_served_weights = True
         """Whether the weights are still those of `version`."""
-        self._has_agreed_with_sampler = False
+        self._has_gradient = False
+        self._check = SamplerCheck(config, service, self.queue)
         self._saving: asyncio.Future[Written]
 
     async def run(self) -> None:
@@ -46,7 +46,7 @@ class CommandServer:
             case commands.ForwardBackward():
                 return await self._forward_backward(command)
             case commands.OptimStep(lr):
-                self._has_served_weights = False
+                self._has_served_weights = self._has_gradient = False
                 return CommandResult(await self.service.optim_step(lr))
             case commands.Publish(version):
                 writing = await self.service.begin_snapshot(Label(self.queue.incarnation, version))
@@ -66,7 +66,7 @@ class CommandServer:
                     await self.service.load_state(Path(folder))
                 except InputError as error:
                     return CommandResult(error=str(error))
-                self._has_served_weights = False
+                self._has_served_weights = self._has_gradient = False
         return CommandResult()
 
     async def _forward_backward(self, command: commands.ForwardBackward) -> CommandResult:
@@ -78,22 +78,24 @@ class CommandServer:
             if batch.metrics["stale_tokens"] and not batch.metrics["trained_tokens"]:
                 error = "Every token in the batch is older than learner.max_staleness."
                 return CommandResult(error=error)
+        is_comparable = self._has_served_weights and not command.examples
+        advice = "The gradient so far was cleared."
+        try:
+            if is_comparable and not self._has_gradient:
+                await self._check.before_batch(batch, self.version, advice)
+        except RollstreamError as error:
+            return CommandResult(error=str(error))
         trained = await self.service.forward_backward(batch)
+        self._has_gradient = True
         metrics = batch.metrics | trained | {"stats": stats.means([trained["stats"]])}
         try:
-            self._compare_with_sampler(metrics)
+            if is_comparable:
+                self._check.after_batch(metrics, self.version, advice)
         except RollstreamError as error:
             await self.service.clear_gradient()
+            self._has_gradient = False
             return CommandResult(error=str(error))
         return CommandResult(metrics)
-
-    def _compare_with_sampler(self, metrics: dict[str, Any]) -> None:
-        """The first step's check, on the first rollouts that came from the present weights."""
-        if self._has_agreed_with_sampler or "logprob_gap" not in metrics:
-            return
-        if self._has_served_weights and metrics["trained_tokens"] and not metrics["staleness_max"]:
-            refuse_gap(metrics, self.config, "The gradient so far was cleared.")
-            self._has_agreed_with_sampler = True
 
 
 async def main(config: Config) -> None:

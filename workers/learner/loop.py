@@ -57,7 +57,7 @@ class WeightSync(Observer):
             writing = await self.service.begin_snapshot(label)
         return self._announce(label, trained, writing)
 
-    async def before_step(self) -> None:
+    async def before_step(self, batch: PreparedBatch, *, is_replay: bool) -> None:
         """With `inference.sleep`, the servers have the learner's GPU memory between steps."""
         if not self.config.inference.sleep:
             return
@@ -177,7 +177,7 @@ class Learner:
         recording = asyncio.to_thread(write, logged, step, oldest, self.config)
         if logged.groups:
             for observer in self.observers:
-                await observer.before_step()
+                await observer.before_step(packed, is_replay=activity == Activity.REPLAYING)
             with self.watch.doing(activity, step):
                 trained, _ = await asyncio.gather(self.service.step(packed, step), recording)
             metrics = {"step": step} | packed.metrics | trained

@@ -23,6 +23,7 @@ from rollstream.workers.learner.observers import (
     PendingRollouts,
 )
 from rollstream.workers.learner.resuming import apply_changes, load_and_replay, take_over
+from rollstream.workers.learner.sampler_check import SamplerCheck
 from rollstream.workers.learner.service import LearnerService, is_first_rank
 
 
@@ -57,11 +58,12 @@ async def _lead(config: Config, store: Store, watch: Stopwatch, stop: asyncio.Ev
         overlapping() as publishing,
     ):
         weight_sync = WeightSync(config, service, queue, evaluations, watch, progress.folder_guard)
+        log_tail = await queue.tail()
         observers: list[Observer] = [
             PendingRollouts(config, progress),
-            Diagnostics(config, await queue.tail(), watch.process),
+            Diagnostics(config, log_tail, watch.process),
             Curriculum(config, store, progress),
-            FirstStepCheck(config),
+            FirstStepCheck(SamplerCheck(config, service, queue), progress, log_tail, stop),
             weight_sync,
         ]
         learner = Learner(

@@ -3,22 +3,23 @@
 import asyncio
 import logging
 import math
-import re
 from collections import defaultdict, deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rollstream.common.model_files import model_file
+from rollstream.learner.batch import PreparedBatch
 from rollstream.pipeline.log import Outcome, entry_order
 from rollstream.pipeline.steering import Steering, row_of
 from rollstream.pipeline.store import Store
+from rollstream.processes.process import race
+from rollstream.rollout.logprob_check import START_AGAIN
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import RollstreamError
 from rollstream.schemas.messages import Failure, Group, Process
 from rollstream.state.diagnostics import HISTORY, WHY_FILTERED, Metrics, diagnose
 from rollstream.state.progress import Progress
 from rollstream.state.records import pass_rate, pass_rates_by_row, passing_in_training, recent_rate
+from rollstream.workers.learner.sampler_check import SamplerCheck
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class Observer:
     async def on_entry(self, entry: JudgedEntry) -> None:
         """An entry was read. This happens beside the step before, and its batch may never fill."""
 
-    async def before_step(self) -> None:
+    async def before_step(self, batch: PreparedBatch, *, is_replay: bool) -> None:
         """A batch is ready, and is trained when this returns."""
 
     def after_step(self, metrics: Metrics) -> None:
@@ -223,121 +224,33 @@ class Curriculum(Observer):
         return bool(threshold and len(rates) >= groups and recent_rate(rates, groups) >= threshold)
 
 
-# The mean gap that rounding explains at a temperature of 1 or more, with room to spare.
-IN_FLOAT32 = 0.01
-IN_BFLOAT16 = 0.15
-# A wrong temperature can hide within that gap, and shows in the gap's direction.
-LARGEST_TEMPERATURE_ERROR = 0.025
-
-_START_AGAIN = "Mend it and start with --fresh, since the queued rollouts have the same fault."
+_REFRESH = "Mend it and start with --refresh, since the queued rollouts may have the same fault."
 _BRANCH = "Mend it and branch with --from, since the queued rollouts have the same fault."
-
-_OF_PRECISION = re.compile(r"-q$|--(quantization|(\w+[-_])*dtype)")
-_OF_THE_MODEL = re.compile(r"--(hf.overrides|logits.proc|logprobs.mode|max.model.len|speculative)")
 
 
 @dataclass
 class FirstStepCheck(Observer):
-    """Stops a run whose learner and sampler give different logprobs on the same weights.
+    """Stops a run whose learner and servers give different logprobs on the same weights."""
 
-    It judges the first batch that a learner trains, whether new, resumed or replaying, and only if
-    none of its tokens is stale, since staleness widens the gap too.
-    """
+    check: SamplerCheck
+    progress: Progress
+    log_tail: str
+    """The last entry that was there before this learner started."""
+    stop: asyncio.Event
+    _is_first: bool = True
 
-    config: Config
-    is_due: bool = True
+    async def before_step(self, batch: PreparedBatch, *, is_replay: bool) -> None:
+        # In a replay, no server has this learner's weights yet. Without run_ahead, a batch with no
+        # stale token will come, and sleeping servers may hold the learner's memory now.
+        if self.check.config.learner.run_ahead and not is_replay:
+            comparing = self.check.before_batch(batch, self.progress.now.step, _REFRESH)
+            await race(comparing, self.stop.wait())
 
     def after_step(self, metrics: Metrics) -> None:
         # The step is not yet published, so a run that is resumed unchanged is refused again.
-        if self.is_due and metrics["trained_tokens"]:
-            if not metrics["staleness_max"]:
-                is_resumed = metrics["step"] > 1
-                advice = _BRANCH if is_resumed else _START_AGAIN
-                refuse_gap(metrics, self.config, advice, is_resumed=is_resumed)
-            self.is_due = False
-
-
-def refuse_gap(
-    metrics: Metrics, config: Config, advice: str = _START_AGAIN, *, is_resumed: bool = False
-) -> None:
-    """Raises if the logprobs differ by more than rounding explains. No token may be stale."""
-    whole_step: float = metrics.get("logprob_gap", 0)
-    gap = metrics.get("first_update_gap", whole_step)
-    limit, error = _largest_gap(config, is_resumed), metrics.get("temperature_error", 0)
-    is_default = config.learner.max_logprob_gap is None
-    largest_error = LARGEST_TEMPERATURE_ERROR / min(config.rollout.temperature, 1)
-    if not math.isfinite(gap):
-        raise RollstreamError(
-            "The learner's logprobs of the sampled tokens are not finite, though the sampler's "
-            "were. Nothing was trained. Check the weights of model.path, and model.dtype."
-        )
-    if gap > limit:
-        by = "rounding explains" if is_default else "the config allows"
-        finding = f"{gap:.3g} away from the sampler's on average, and {by} {limit:.3g}"
-    elif is_default and math.isfinite(limit) and abs(error) > largest_error:
-        finding = (
-            f"consistently {'sharper' if error > 0 else 'flatter'} than the sampler's, as if their "
-            f"temperatures were at least {abs(error):.0%} apart"
-        )
-    else:
-        return
-    raise RollstreamError(
-        f"On the same weights, the learner's logprobs are {finding}. Nothing was trained. "
-        "Likely causes:\n"
-        + "".join(f"- {cause}\n" for cause in _causes(config))
-        + f"{advice} To train regardless, set learner.max_logprob_gap above {gap:.3g}."
-    )
-
-
-def _largest_gap(config: Config, is_resumed: bool) -> float:
-    if config.learner.max_logprob_gap is not None:
-        return config.learner.max_logprob_gap
-    if _is_biased(config):
-        return float("inf")
-    # Servers that others started, or an earlier config, may have any precision.
-    is_known = config.inference.is_local and not (is_resumed or _flags(config, _OF_PRECISION))
-    limit = IN_FLOAT32 if is_known and config.model.dtype == "float32" else IN_BFLOAT16
-    # The temperature divides the logits' errors too.
-    return limit / min(config.rollout.temperature, 1)
-
-
-def _is_biased(config: Config) -> bool:
-    """Whether the sampler normalises over fewer tokens than the learner, which has no masks."""
-    return config.rollout.limits_vocabulary and not config.rollout.sampling_masks
-
-
-def _causes(config: Config) -> Iterator[str]:
-    """What may have caused a gap under this config, the likeliest first."""
-    inference, flags = config.inference, _flags(config, _OF_PRECISION, _OF_THE_MODEL)
-    model_config = model_file(config.model, "config.json").read_text(errors="replace")
-    if flags:
-        yield f"inference.args changes what the servers compute: {', '.join(flags)}."
-    if inference.urls and '"longrope"' in model_config:
-        yield (
-            "With LongRoPE, the context's length decides every token's position. Start the servers "
-            f"at inference.urls with --max-model-len {config.model.max_length}."
-        )
-    if inference.urls:
-        part = "base weights" if config.learner.lora_rank else "config.json"
-        yield f"A server at inference.urls is quantised, or does not have the {part} of model.path."
-    if _is_biased(config):
-        yield "Without sampling masks, rollout.top_p and rollout.top_k raise the logprobs."
-    if config.model.dtype != "float32" and re.search(r'experts\w*": [1-9]', model_config):
-        yield "In bfloat16, rounding sends some tokens to other experts than the sampler chose."
-    if ":" in config.rollout.workflow:
-        yield "rollout.workflow returns tokens in another context than they were sampled in."
-    if inference.engine == "embedded" and not inference.urls:
-        yield (
-            "The model's own code gives long sequences other logprobs with a cache than without. "
-            'Compare with inference.engine = "vllm".'
-        )
-    else:
-        yield (
-            "The server and transformers implement this architecture differently. Compare with "
-            'inference.engine = "embedded" and model.dtype = "float32".'
-        )
-
-
-def _flags(config: Config, *patterns: re.Pattern[str]) -> list[str]:
-    names = (each.partition("=")[0] for each in config.inference.args)
-    return [name for name in names if any(pattern.match(name) for pattern in patterns)]
+        is_new = entry_order(self.progress.now.position) >= entry_order(self.log_tail)
+        # An earlier learner's later versions may be other weights than this one's.
+        if is_new or self._is_first:
+            advice = _BRANCH if metrics["step"] > 1 else START_AGAIN
+            self.check.after_batch(metrics, metrics["step"] - 1, advice, is_final=is_new)
+        self._is_first = False
