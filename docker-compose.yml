@@ -154,7 +154,7 @@ services:
         - CMD
         - python3
         - -Ic
-        - import http.client as h; c = h.HTTPConnection("127.0.0.1:8400"); c.request("GET", "/"); assert c.getresponse().status == 200
+        - import http.client as h; c = h.HTTPConnection("127.0.0.1:8400"); c.request("GET", "/"); assert c.getresponse().status == 403
 
   # For `docker compose up -d tinker`, in place of the training services. See docs/tinker.md.
   tinker:

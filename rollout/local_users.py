@@ -19,11 +19,28 @@ _UID_OFFSET = 16 + 64
 
 def is_from_other_user(request: web.BaseRequest) -> bool:
     """False of root, of other machines, and where the system does not tell."""
+    return _sender_of(request) not in (None, 0, os.geteuid())
+
+
+def is_from_our_user(request: web.BaseRequest) -> bool:
+    """True of root too. False of other machines, and where the system does not tell."""
+    return _sender_of(request) in (0, os.geteuid())
+
+
+def tells_users() -> bool:
+    """Whether this system tells who owns a socket."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        theirs = listener.getsockname()
+        with socket.create_connection(theirs) as ours:
+            return _owner_of_socket(ours.getsockname(), theirs) == os.geteuid()
+
+
+def _sender_of(request: web.BaseRequest) -> int | None:
     theirs, ours = map(request.get_extra_info, ("peername", "sockname"))
     if not (theirs and ours):
         # It has hung up, and may have been anyone.
-        return True
-    return _owner_of_socket(theirs[:2], ours[:2]) not in (None, 0, os.geteuid())
+        return -1
+    return _owner_of_socket(theirs[:2], ours[:2])
 
 
 def _owner_of_socket(source: tuple[str, int], target: tuple[str, int]) -> int | None:

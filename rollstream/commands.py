@@ -122,12 +122,13 @@ async def dashboard(config: Config, arguments: Namespace) -> None:
     port = monitor.port if arguments.port is None else arguments.port
     configs = [config, *(config_at(each, arguments.set) for each in arguments.files)]
     async with serving(configs, arguments.host or monitor.host, port) as url:
-        say(f"Dashboard: {url}")
+        print(f"Dashboard: {url}", flush=True)
         await stop.wait()
 
 
 async def train(config: Config, arguments: Namespace) -> int:
-    async with _dashboard(config) as started:
+    # The log would hide the token.
+    async with _dashboard(config, partial(print, file=sys.stderr, flush=True)) as started:
         start = Start(arguments.fresh, arguments.refresh, _origin(arguments))
         ending = await supervising.train(config, start=start, started=started)
     return console.report_ending(config, ending)
@@ -135,7 +136,7 @@ async def train(config: Config, arguments: Namespace) -> int:
 
 async def slurm(config: Config, arguments: Namespace) -> int:
     if arguments.in_job:
-        async with _dashboard(config) as started:
+        async with _dashboard(config, log.info) as started:
             ending = await lead(config, started)
         return console.report_ending(config, ending)
     refuse_unfit(config, arguments.nodes)
@@ -157,13 +158,15 @@ async def slurm(config: Config, arguments: Namespace) -> int:
 
 
 @asynccontextmanager
-async def _dashboard(config: Config) -> AsyncIterator[Callable[[], object]]:
-    """Serves the dashboard if the config asks for it. Gives a function that logs its address."""
+async def _dashboard(
+    config: Config, show: Callable[[str], object]
+) -> AsyncIterator[Callable[[], object]]:
+    """Serves the dashboard if the config asks for it. Gives a function that shows its address."""
     monitor = config.monitor
     async with (
         serving(config, monitor.host, monitor.port) if monitor.dashboard else nullcontext() as url
     ):
-        yield partial(log.info, "Dashboard: %s", url) if url else lambda: None
+        yield partial(show, f"Dashboard: {url}") if url else lambda: None
 
 
 async def sft(config: Config, arguments: Namespace) -> int:

@@ -15,7 +15,7 @@ import huggingface_hub
 import msgspec
 import tomli_w
 
-from rollstream.launch.services import ONLY_RANK
+from rollstream.launch.services import ON_LOOPBACK, ONLY_RANK
 from rollstream.processes.children import run_role
 from rollstream.schemas.config import Config
 from rollstream.schemas.config.rollout import HUB, split_source
@@ -121,7 +121,9 @@ async def write_model(
     # One rank reads the checkpoint, whichever mesh wrote it.
     config = config.with_learner(replicate=False, context_parallel=1, expert_parallel=1)
     arguments = str(tensors or ""), str(output), "adapter" if adapter else "model", *map(str, form)
-    await run_role(config, "export", *arguments, **ONLY_RANK | {"CUDA_VISIBLE_DEVICES": ""})
+    await run_role(
+        config, "export", *arguments, **ONLY_RANK, **ON_LOOPBACK, CUDA_VISIBLE_DEVICES=""
+    )
 
 
 def model_card(config: Config, checkpoint: Checkpoint, folder: Path, *, adapter: bool) -> str:

@@ -21,11 +21,11 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Gauge
 
 from rollstream.dashboard import held_out
 from rollstream.dashboard.curves import Window
+from rollstream.dashboard.guard import Guard
 from rollstream.dashboard.replies import for_page
 from rollstream.dashboard.run import WatchedRun, differences, watch
 from rollstream.dashboard.search import Place, Search
 from rollstream.processes.process import background, wait_at_most
-from rollstream.rollout.local_users import is_from_other_user
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.messages import Role
@@ -165,7 +165,7 @@ def _group(run: WatchedRun, place: Place) -> dict[str, Any]:
 async def serving(
     configs: Config | list[Config], host: str = "127.0.0.1", port: int = 0
 ) -> AsyncIterator[str]:
-    """Serves the dashboard for as long as the block, and gives its URL.
+    """Serves the dashboard for as long as the block, and gives the URL to open.
 
     One config is the run that the block trains: an error in the block is shown as its end, and
     its rollouts are indexed only once someone looks at them.
@@ -192,32 +192,12 @@ async def _listening(dashboard: Dashboard, host: str, port: int) -> AsyncIterato
     if not 0 <= port <= 65535:
         raise InputError(f"The dashboard's port must be from 0 to 65535, not {port}.")
 
-    def is_on_loopback() -> bool:
-        return ipaddress.ip_address(runner.addresses[0][0]).is_loopback
-
-    @web.middleware
-    async def only_local_names(request: web.Request, handler: Handler) -> web.StreamResponse:
-        # Another site could point its own name at this address, and have the browser read the run.
-        name, ours = _host_name(request), ("localhost", host.lower(), socket.gethostname().lower())
-        is_scrape = request.path == "/metrics" and not is_on_loopback()
-        try:
-            if name not in ours and not is_scrape:
-                ipaddress.ip_address(name)
-        except ValueError:
-            raise web.HTTPForbidden(text="Open the dashboard as localhost or by address.") from None
-        return await handler(request)
-
-    @web.middleware
-    async def only_our_user(request: web.Request, handler: Handler) -> web.StreamResponse:
-        # Prometheus runs as a user of its own, and reads no prompt or reply.
-        if request.path != "/metrics" and is_on_loopback() and is_from_other_user(request):
-            raise web.HTTPForbidden(text="This is another user's run. They can share it by --host.")
-        return await handler(request)
+    guard = Guard(host)
 
     async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(HEADERS)
 
-    app = web.Application(middlewares=[only_local_names, only_our_user])
+    app = web.Application(middlewares=[guard.check])
     app.on_response_prepare.append(add_headers)
     app.add_routes(dashboard.routes())
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
@@ -230,7 +210,8 @@ async def _listening(dashboard: Dashboard, host: str, port: int) -> AsyncIterato
                 f"The dashboard cannot listen on {host}:{port}: {error}. "
                 "Choose another host or port; port 0 is any free one."
             ) from None
-        yield _url(*runner.addresses[0][:2])
+        address, port = runner.addresses[0][:2]
+        yield _url(address, port) + guard.listen_on(address)
     finally:
         await runner.cleanup()
 
@@ -239,13 +220,6 @@ def _url(address: str, port: int) -> str:
     if ipaddress.ip_address(address).is_unspecified:
         address = socket.gethostname()
     return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-
-
-def _host_name(request: web.Request) -> str:
-    try:
-        return request.url.host or ""
-    except ValueError:
-        return ""
 
 
 def _query(request: web.Request, kind: type[T]) -> T:

@@ -16,6 +16,8 @@ from rollstream.embedded.images import PromptImages
 from rollstream.embedded.protocol import RequestError
 from rollstream.embedded.sampling import Sequence
 from rollstream.rollout.guard.rollstream_guard import refusal
+from rollstream.rollout.local_users import is_from_other_user
+from rollstream.schemas.config.tinker import is_loopback
 
 VERSION = "0.35.0+embedded"
 MAX_BODY_BYTES = 64 * 2**20
@@ -75,6 +77,8 @@ class Routes:
         @web.middleware
         async def guard(request: web.Request, handler: Handler) -> Any:
             refused = refusal(request.headers, secret, address)
+            if not secret and is_loopback(address) and is_from_other_user(request):
+                refused = 403, "This is another user's server. With a key, they can share it."
             return _error(*refused) if refused else await handler(request)
 
         application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[guard])

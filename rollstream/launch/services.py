@@ -15,6 +15,7 @@ import psutil
 from rollstream.launch import cores, intake
 from rollstream.launch.servers import InferenceServer
 from rollstream.learner.sync import transport_of
+from rollstream.learner.sync.nccl import BroadcastTransport
 from rollstream.pipeline.registry import Registry
 from rollstream.pipeline.spool import Spool
 from rollstream.pipeline.store import Store
@@ -39,6 +40,8 @@ from rollstream.state.inputs import note_inputs
 # torchrun replaces these. Without it, they hide those that a cluster's launcher may have set.
 ONLY_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# gloo and NCCL check no peer, and gloo listens even in a group of one.
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
 
 
 class RanksService(Service):
@@ -141,8 +144,7 @@ class RunRanksService(RanksService):
 async def rehearse_learner(placement: Placement) -> None:
     """Raises what the ranks would at their start. It takes no GPU, and writes to no run folder."""
     ranks = RanksService(placement, "rehearsal")
-    environment = {**ranks.environment, "CUDA_VISIBLE_DEVICES": ""}
-    environment["GLOO_SOCKET_IFNAME"] = _LOOPBACK
+    environment = {**ranks.environment, **ON_LOOPBACK, "CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryDirectory() as folder:
         async with Child(ranks.command, environment, Path(folder, "log")) as child:
             if await child.wait():
@@ -198,12 +200,13 @@ def workers(config: Config, role: str, count: int) -> list[Service]:
 
 
 def _environment(placement: Placement, name: str, gpus: list[Gpu]) -> dict[str, str]:
-    """A service's threads, network and GPUs. The user's variables win, except for the GPUs."""
+    """A service's threads, network and GPUs.
+
+    The user's variables win, except for the GPUs, and for the network if no peer can be elsewhere.
+    """
     config = placement.config
     learner, inference = config.learner, config.inference
     defaults = cores.variables(placement, name, bool(gpus), cores.usable_cores())
-    if learner.nodes == 1 and inference.is_local:
-        defaults |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
     shared = set(placement.learner_gpus) & set(placement.server_gpus)
     crowded = learner.local_ranks > len(placement.learner_gpus) > 0
     broadcasts_on_one_gpu = bool(shared) and transport_of(config).uses_nccl
@@ -213,4 +216,10 @@ def _environment(placement: Placement, name: str, gpus: list[Gpu]) -> dict[str, 
         defaults["NCCL_HOSTID"] = f"rollstream-{name}"
     visible = ",".join(str(gpu.index) for gpu in gpus)
     devices = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}
-    return {key: os.environ.get(key, value) for key, value in defaults.items()} | devices
+    # Ranks meet only each other. It is the syncer that broadcasts to the servers.
+    broadcasts_afar = (
+        isinstance(transport_of(config), BroadcastTransport) and not inference.is_local
+    )
+    stays_here = learner.nodes == 1 if name == "learner" else not broadcasts_afar
+    fixed = devices | (ON_LOOPBACK if stays_here else {})
+    return {key: os.environ.get(key, value) for key, value in defaults.items()} | fixed

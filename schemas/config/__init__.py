@@ -244,7 +244,7 @@ class MonitorConfig(Section, frozen=True):
     dashboard: bool = True
     """`train` serves the dashboard, and Prometheus metrics at its `/metrics`."""
     host: str = "127.0.0.1"
-    """The address that the dashboard listens on. Off loopback, anyone may read it."""
+    """The address that the dashboard listens on. Off loopback, it asks for a token."""
     port: Port = 0
     """The dashboard's port. 0: any free port."""
     tensorboard: bool = False

@@ -10,7 +10,7 @@ import pytest
 
 from rollstream.rollout.guard.rollstream_guard import SECRET_VARIABLE, is_from_web_page
 from tests.support.servers import teacher_server
-from tests.support.strangers import WEB_PAGES, status_of
+from tests.support.strangers import WEB_PAGES, status_for_other_user, status_of
 
 ROUTES = [
     *(("GET", path) for path in ("/health", "/version", "/v1/models", "/metrics", "/unknown")),
@@ -73,6 +73,10 @@ def test_a_server_that_ignores_the_guard_is_not_used(tiny_run, tmp_path):
 def test_an_embedded_server_of_the_users_needs_no_secret_and_answers_no_web_page(embedded_url):
     assert status_of(f"{embedded_url}/health") == 200
     assert {status_of(f"{embedded_url}/health", headers=page) for page in WEB_PAGES} == {403}
+
+
+def test_a_server_without_a_secret_is_for_its_own_user(embedded_url):
+    assert status_for_other_user(f"{embedded_url}/health") == 403
 
 
 def test_nobody_can_pause_a_teacher_or_replace_its_weights(tiny_model):
