@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import os
 import threading
 
 import pytest
 
+from rollstream.common.text import remember_secrets
 from rollstream.rollout.chat.tool_calls import ToolCall
+from rollstream.schemas.config import Config
 from rollstream.schemas.messages import encode as pack
 from tests.rollout.episodes import (
     END,
@@ -123,6 +126,20 @@ async def test_whatever_goes_wrong_with_a_call_is_shown_to_the_model():
     reasons = ["unsupported operand", "malformed", "Tools: add", "missing 2", "opening bracket"]
     for reason, result in zip(reasons, results(trajectory), strict=True):
         assert result.startswith("Error: ") and reason in result
+
+
+def connect() -> str:
+    """Connect."""
+    raise OSError(f"{os.environ['SEAT']} is taken")
+
+
+async def test_a_tools_error_quotes_no_value_of_the_environment(monkeypatch):
+    monkeypatch.setenv("SEAT", "AB-4471")
+    remember_secrets(Config())
+    script = Script(hermes("connect") + END, f"Sorry{END}")
+    async with scripted(script, REWRITING, **using("connect")) as rig:
+        (trajectory,) = await rig.sample()
+    assert results(trajectory) == ["Error: OSError: *** is taken"]
 
 
 async def test_a_tool_that_hangs_times_out_and_calls_end_with_the_turns():
