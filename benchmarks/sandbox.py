@@ -21,7 +21,7 @@ TASKS = {
     "10 inputs": (PRINTS, {"inputs": ["1 2"] * 10, "outputs": ["3"] * 10}, 0.25),
     "10 asserts": (RETURNS, ["assert add(1, 2) == 3"] * 10, 1),
     "plain test functions": (RETURNS, TEST_FILE, 1),
-    "a file that needs pytest": (RETURNS, f"import pytest\n{TEST_FILE}", 0.1),
+    "a file that needs pytest": (RETURNS, f"import pytest\n{TEST_FILE}", 0.5),
 }
 
 

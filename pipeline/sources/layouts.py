@@ -81,12 +81,14 @@ def _code_task(record: Record, config: DataConfig) -> Field | None:
         heading, code = "Your code must pass tests such as this one:", tests[0]
     elif "input_output" in record or "public_test_cases" in record:
         heading, code = "Start from this code:", record.get("starter_code") or ""
+    elif "public_tests" in record and not find(record, PROMPTS):
+        heading, code = "", ""
     else:
         return None
     in_template = _in_template(config)
     if config.prompt_column or (in_template and "prompt" not in in_template):
         return None
-    task = find(record, _CODE_TASKS)
+    task = find(record, _CODE_TASKS if heading else ("description",))
     if not (task and isinstance(task.value, str) and task.value.strip() and isinstance(code, str)):
         return None
     is_placed = any(name.startswith(("starter_code", "test_list")) for name in in_template)

@@ -20,8 +20,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import cache
+from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollstream.rollout.rewards import code_helpers
 from rollstream.rollout.rewards.built_in import BuiltInReward, after_reasoning
 from rollstream.rollout.rewards.code_scripts import ScriptTests, read_script
 from rollstream.sandbox import Sandbox
@@ -37,6 +40,9 @@ _FORMS = (
 )
 # Of MBPP, of APPS and TACO, of HumanEval, and of sets with files for pytest.
 _COLUMNS = ("test_list", "input_output", "test", "tests")
+_CODE_CONTESTS = ("public_tests", "private_tests", "generated_tests")
+_LINES, _WORDS = re.compile(r"\S[^\n]*"), re.compile(r"\S+")
+_CODE_CONTESTS_TOLERANCE = 1e-5
 _NUMBER = re.compile(r"[-+]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]{1,3})?")
 _HAS_FRACTION = re.compile(r"[0-9](?:\.|[eE]-)[0-9]")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
@@ -55,6 +61,7 @@ _PROVIDED = (
 )
 _FROM_SYS = ("maxsize", "setrecursionlimit", "stdin", "stdout")
 _RECURSION_LIMIT = 50_000
+_COMPLETER = Path(code_helpers.__file__).read_text()
 
 
 class StdioTests(NamedTuple):
@@ -63,19 +70,42 @@ class StdioTests(NamedTuple):
     pairs: list[tuple[str, str]]
     has_reals: bool
     """Whether some output has a real number. Only then are numbers compared by value."""
+    pieces: re.Pattern[str] | None = None
+    """What a contest set's grader compares, whatever their spacing: `_LINES`, or else `_WORDS`,
+    whose case it ignores too."""
 
     def accepts(self, stdout: str, expected: str) -> bool:
-        wanted = expected.strip().split("\n")
+        wanted = self._split(expected, len(expected))
         # Splitting no further than needed bounds the memory that a flood of output takes.
-        printed = stdout.strip().split("\n", len(wanted))
+        printed = self._split(stdout, len(wanted))
         return len(printed) == len(wanted) and all(map(self._is_same_line, printed, wanted))
+
+    def _split(self, text: str, times: int) -> list[str]:
+        if not self.pieces:
+            return text.strip().split("\n", times)
+        found = self.pieces.finditer(text.lower() if self.pieces is _WORDS else text)
+        return [piece[0] for piece in islice(found, times + 1)]
 
     def _is_same_line(self, printed: str, wanted: str) -> bool:
         if printed.rstrip() == wanted.rstrip():
             return True
         words = wanted.split()
         found = printed.split(maxsplit=len(words))
-        return self.has_reals and len(found) == len(words) and all(map(_is_same_word, found, words))
+        if not self.has_reals:
+            return bool(self.pieces) and found == words
+        return len(found) == len(words) and all(map(self._is_same_word, found, words))
+
+    def _is_same_word(self, printed: str, wanted: str) -> bool:
+        if printed == wanted:
+            return True
+        if len(printed) > len(wanted) + 1000 or not all(map(_NUMBER.fullmatch, (printed, wanted))):
+            return False
+        allowed = _CODE_CONTESTS_TOLERANCE if self.pieces is _WORDS else TOLERANCE
+        if len(wanted) < 1000 and abs(Decimal(printed) - Decimal(wanted)) <= allowed:
+            return True
+        # A relative error would let a large count be wrong.
+        is_real = not wanted.lstrip("+-").isdigit() and abs(float(wanted)) < float("inf")
+        return is_real and is_close(float(printed), float(wanted))
 
 
 class CallTests(NamedTuple):
@@ -98,7 +128,10 @@ def read_tests(answer: Any, row: dict[str, Any]) -> StdioTests | CallTests | Scr
             tests = _read(answer, row)
             if not (isinstance(tests, ScriptTests) and tests.is_self_contained):
                 return tests
-        return _read(shipped, row)
+        tests = _read(shipped, row)
+        if isinstance(tests, StdioTests) and not (row.get("test") or row.get("tests")):
+            return tests._replace(pieces=tests.pieces or _LINES)
+        return tests
 
 
 @contextmanager
@@ -116,7 +149,14 @@ def _any_source() -> Iterator[None]:
 def _in_columns(row: dict[str, Any]) -> Any:
     if row.get("public_test_cases") or row.get("private_test_cases"):
         return [*_unpacked(row.get("public_test_cases")), *_unpacked(row.get("private_test_cases"))]
-    return next((row[name] for name in _COLUMNS if row.get(name)), None)
+    groups = [_parsed(row.get(name)) for name in _CODE_CONTESTS]
+    if listed := [group for group in groups if isinstance(group, dict)]:
+        return {
+            key: [text for group in listed for text in group.get(key) or []]
+            for key in ("input", "output")
+        }
+    cases = [case for group in groups if isinstance(group, list) for case in group]
+    return next((row[name] for name in _COLUMNS if row.get(name)), cases or None)
 
 
 def _unpacked(cases: Any) -> list[Any]:
@@ -157,7 +197,8 @@ def _read(given: Any, row: dict[str, Any]) -> StdioTests | CallTests | ScriptTes
         if all(isinstance(case, dict) for case in tests):
             tests = _transposed(tests, row)
     fields = tests if isinstance(tests, dict) else {}
-    inputs, outputs, name = fields.get("inputs"), fields.get("outputs"), fields.get("fn_name")
+    inputs, outputs = (fields.get(f"{key}s", fields.get(key)) for key in ("input", "output"))
+    name = fields.get("fn_name")
     if not (isinstance(inputs, list) and isinstance(outputs, list)):
         raise TaskError(f"needs tests as the answer, and got {reprlib.repr(tests)}. Give {_FORMS}")
     if not inputs or len(inputs) != len(outputs):
@@ -168,7 +209,8 @@ def _read(given: Any, row: dict[str, Any]) -> StdioTests | CallTests | ScriptTes
         restored = [(_with_integers(arguments), accepted) for arguments, accepted in calls]
         return CallTests(str(name), [calls] if restored == calls else [restored, calls])
     texts = [(_text(stdin).replace("\r\n", "\n"), _text(expected)) for stdin, expected in pairs]
-    return StdioTests(texts, any(_HAS_FRACTION.search(expected) for _, expected in texts))
+    has_reals = any(_HAS_FRACTION.search(expected) for _, expected in texts)
+    return StdioTests(texts, has_reals, _WORDS if "input" in fields else None)
 
 
 def _script(source: str, row: dict[str, Any]) -> ScriptTests:
@@ -232,17 +274,6 @@ def _text(value: Any) -> str:
     return "".join(f"{line}\n" for line in value) if isinstance(value, list) else str(value)
 
 
-def _is_same_word(printed: str, wanted: str) -> bool:
-    if printed == wanted:
-        return True
-    if len(printed) > len(wanted) + 1000 or not all(map(_NUMBER.fullmatch, (printed, wanted))):
-        return False
-    if wanted.lstrip("+-").isdigit():
-        # A relative error would let a large count be wrong. Decimal keeps all its digits.
-        return len(wanted) < 1000 and abs(Decimal(printed) - Decimal(wanted)) <= TOLERANCE
-    return abs(float(wanted)) < float("inf") and is_close(float(printed), float(wanted))
-
-
 class Code(Sandbox, BuiltInReward, frozen=True, kw_only=True):
     """1 if the program passes every test. One that crashes, hangs or hits a limit scores 0."""
 
@@ -264,12 +295,21 @@ class Code(Sandbox, BuiltInReward, frozen=True, kw_only=True):
         deadline = time.monotonic() + self.total_timeout
         tests, text = read_tests(answer, row), after_reasoning(completion) or ""
         if isinstance(tests, StdioTests):
-            return float(self._prints(program_in(text), tests, deadline))
+            return float(self._prints(self._program(text), tests, deadline))
         if isinstance(tests, CallTests):
-            return float(self._returns(program_in(text, [tests.name]), tests, deadline))
+            return float(self._returns(self._program(text, [tests.name]), tests, deadline))
         tests.check_imports(self.site_packages)
-        program = program_in(text, tests.names, tests.starter)
+        program = self._program(text, tests.names, tests.starter)
         return float(self._satisfies(program, tests, deadline))
+
+    def _program(self, text: str, names: Sequence[str] = (), starter: str = "") -> str:
+        program, earlier, later = program_in(text, names, starter)
+        if not (program and (earlier or later)):
+            return program
+        with self.session() as session:
+            blocks = ascii((program, earlier, later, list(names)))
+            run = session.run(_COMPLETER, blocks, min(self.timeout, self.total_timeout))
+        return run.stdout if run.ok else program
 
     def _prints(self, program: str, tests: StdioTests, deadline: float) -> bool:
         if not program:
@@ -296,24 +336,30 @@ class Code(Sandbox, BuiltInReward, frozen=True, kw_only=True):
         return bool(program) and self.passes(program, prelude, job, deadline)
 
 
-def program_in(text: str, names: Sequence[str] = (), starter: str = "") -> str:
-    """The last block that defines one of `names`, or with no names the last that reads input.
+def program_in(
+    text: str, names: Sequence[str] = (), starter: str = ""
+) -> tuple[str, list[str], list[str]]:
+    """A reply's main block of code, the blocks before it, and those after it.
 
-    So an example of its use may follow a solution. If no block does, it is the last of all. A
-    block that is only the body of `starter`'s last function is joined to that. The search
-    takes time that is linear in the text's length.
+    It is the last that defines one of `names`, or with no names the last that reads input, so an
+    example of its use may follow a solution. If no block does, it is the last of all. A block that
+    is only the body of `starter`'s last function is joined to that. The search takes time that is
+    linear in the text's length.
     """
     found = list(_blocks(text))
     marked = [block for language, block in found if language in _PYTHON]
     unmarked = [block for language, block in found if not language]
     _, is_tagged, tagged = text.rpartition("<answer>")
     blocks = marked or unmarked or [tagged.partition("</answer>")[0] if is_tagged else text]
-    solutions = [block for block in blocks if _is_solution(block, names)]
-    block = textwrap.dedent((solutions or blocks)[-1])
-    if solutions or not starter or not block.strip():
-        return block.strip()
-    is_indented = block.lstrip("\r\n").startswith((" ", "\t"))
-    return f"{starter.rstrip()}\n{block if is_indented else textwrap.indent(block, '    ')}"
+    solutions = [at for at, block in enumerate(blocks) if _is_solution(block, names)]
+    blocks = list(map(textwrap.dedent, blocks))
+    at = solutions[-1] if solutions else len(blocks) - 1
+    program = blocks[at].strip()
+    if starter and program and not solutions:
+        is_indented = blocks[at].lstrip("\r\n").startswith((" ", "\t"))
+        body = blocks[at] if is_indented else textwrap.indent(blocks[at], "    ")
+        program = f"{starter.rstrip()}\n{body}"
+    return program, blocks[:at], blocks[at + 1 :]
 
 
 def _is_solution(block: str, names: Sequence[str]) -> bool:
@@ -370,4 +416,6 @@ def _imports() -> dict[str, str]:
         for name in getattr(module, "__all__", dir(module)):
             if not name.startswith("_") and not hasattr(builtins, name):
                 imports[name] = f"from {title} import {name}"
-    return imports | {title: f"import {title}" for title in (*_PROVIDED, "sys")}
+    return imports | {
+        title: f"import {title}" for title in (*_PROVIDED, "sys", "time", "fractions")
+    }

@@ -5,12 +5,11 @@ import builtins
 import importlib.util
 import re
 import reprlib
-import symtable
 import sys
-from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from rollstream.rollout.rewards.code_helpers import free_names
 from rollstream.sandbox.checker import PROGRAM_MODULES
 from rollstream.schemas.errors import TaskError
 
@@ -51,7 +50,8 @@ class ScriptTests(NamedTuple):
 
     def check_imports(self, site_packages: bool) -> None:
         """Raises TaskError, since a failed import of the tests would count against the program."""
-        for name in sorted(self.imports - sys.stdlib_module_names - {"pytest", *PROGRAM_MODULES}):
+        present = {*sys.stdlib_module_names, "numpy", "pytest", *PROGRAM_MODULES}
+        for name in sorted(self.imports - present):
             if not importlib.util.find_spec(name):
                 raise TaskError(
                     f"got tests that import {name}, which is not installed. "
@@ -72,7 +72,7 @@ def read_script(source: str, setup: str, entry_point: str, prompt: str) -> Scrip
     if not is_pytest:
         _require_running_assert(whole, source)
 
-    free = _free_names(sources)
+    free = free_names(sources)
     usual = _usual_imports(whole)
     first_lines = [usual[name] for name in sorted(free & usual.keys())]
     imports = _imported([*ast.parse("\n".join(first_lines)).body, *whole.body])
@@ -179,22 +179,6 @@ def _require_running_assert(tree: ast.Module, source: str) -> None:
     raise TaskError(
         "got tests that are only defined. Add the line that calls them, or an entry_point column"
     )
-
-
-def _free_names(sources: list[str]) -> set[str]:
-    """The global names that the sources read and never bind."""
-    read, bound = set(), set()
-    for source in sources:
-        top = symtable.symtable(source, "<tests>", "exec")
-        bound |= {s.get_name() for s in top.get_symbols() if s.is_assigned() or s.is_imported()}
-        read |= {s.get_name() for s in _symbols(top) if s.is_global() and s.is_referenced()}
-    return read - bound
-
-
-def _symbols(table: symtable.SymbolTable) -> Iterator[symtable.Symbol]:
-    yield from table.get_symbols()
-    for child in table.get_children():
-        yield from _symbols(child)
 
 
 def _imported(body: list[ast.stmt]) -> set[str]:

@@ -42,6 +42,7 @@ _REFUSED = {
     "shmget": (29, 194),
     "msgget": (68, 186),
     "semget": (64, 190),
+    "mq_open": (240, 180),
     # The user's keyring is in no namespace.
     "add_key": (248, 217),
     "request_key": (249, 218),
@@ -74,8 +75,9 @@ _REFUSED_IF = {
     "clone": ((56, 220), 0, _CLONE_NEWUSER, _IF_EQUAL, _CLONE_NEWUSER),
     # A virtual machine's sockets to its host ignore network namespaces.
     "socket": ((41, 198), 0, _ALL_BITS, _IF_EQUAL, _AF_VSOCK),
-    # The limits of another process, such as the driver.
+    # The limits and the cores of another process, such as the driver.
     "prlimit64": ((302, 261), 0, _ALL_BITS, _IF_AT_LEAST, 1),
+    "sched_setaffinity": ((203, 122), 0, _ALL_BITS, _IF_AT_LEAST, 1),
     # Such pages stay in memory when no process maps them any more, and nothing counts them.
     "mmap": ((9, 222), 3, _SHARED_ANONYMOUS, _IF_EQUAL, _SHARED_ANONYMOUS),
 }
@@ -133,12 +135,12 @@ def _mounts(folders: list[str], scratch_bytes: int) -> list[str]:
     libraries = [f"{prefix}/lib", f"{prefix}/{sys.platlibdir}"]
     installed = sysconfig.get_path("purelib", vars={"base": prefix})
     for path in dict.fromkeys([*_SYSTEM, *libraries, PYTHON]):
-        mounts += _readable(path)
+        mounts += _readable(path, path)
     is_hidden = os.path.isdir(installed) and installed not in folders
     if is_hidden:
         mounts += ["--tmpfs", installed]
     for path in folders:
-        mounts += _readable(path)
+        mounts += _readable(path, inside(path))
     if is_hidden:
         mounts += ["--remount-ro", installed]
     mounts += ["--dir", "/dev", "--symlink", HOME, "/dev/shm"]
@@ -151,10 +153,15 @@ def _mounts(folders: list[str], scratch_bytes: int) -> list[str]:
     return [*mounts, "--remount-ro", "/"]
 
 
-def _readable(path: str) -> list[str]:
+def inside(path: str) -> str:
+    """Where a program finds one of `folders`: never in its own folder, where it can write."""
+    return f"/host{path}" if Path(path).is_relative_to(HOME) else path
+
+
+def _readable(path: str, target: str) -> list[str]:
     """Options that mount `path` read-only, below folders that every user may enter."""
-    above = [str(folder) for folder in reversed(Path(path).parents[:-1])]
-    return [*(word for each in above for word in ("--dir", each)), "--ro-bind-try", path, path]
+    above = [str(folder) for folder in reversed(Path(target).parents[:-1])]
+    return [*(word for each in above for word in ("--dir", each)), "--ro-bind-try", path, target]
 
 
 def seccomp_filter(machine: str) -> bytes:

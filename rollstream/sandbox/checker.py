@@ -1,4 +1,4 @@
-"""Runs tests in a sandbox's first process, which the program can neither read nor signal."""
+"""Runs tests in the program's parent, which the program cannot read."""
 
 from __future__ import annotations
 
@@ -60,7 +60,10 @@ def passes(peer: ProgramPeer, kind: str, *tests: Any) -> bool:
             return False
         if kind == "calls":
             return _run_calls(peer, program, *tests)
-        return (_run_pytest if kind == "pytest" else _run_script)(program, *tests)
+        if kind == "pytest":
+            return _run_pytest(_tests_module(program, "test_solution", *tests))
+        _tests_module(program, "__main__", *tests)
+        return True
     except BaseException:
         return False
 
@@ -137,18 +140,23 @@ def _tests_module(program: Remote, title: str, sources: list[str], names: list[s
     return module
 
 
-def _run_script(program: Remote, sources: list[str], names: list[str]) -> bool:
-    _tests_module(program, "__main__", sources, names)
-    return True
+def start_pytest() -> None:
+    """Runs a test, so that forks of this process find all of pytest loaded."""
+    from contextlib import redirect_stdout
+
+    module = type(sys)("test_nothing")
+    vars(module).update(__file__="/test_nothing.py", test_nothing=lambda: None)
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+        if not _run_pytest(module):
+            raise SystemExit("the installed pytest does not run in it")
 
 
-def _run_pytest(program: Remote, sources: list[str], names: list[str]) -> bool:
+def _run_pytest(module: Any) -> bool:
     """The tests are never a file, and pytest reads no settings, as the program shares `/tmp`."""
     from pathlib import Path
 
     import pytest
 
-    module = _tests_module(program, "test_solution", sources, names)
     passed = []
 
     class InMemory(pytest.Module):

@@ -5,6 +5,9 @@ marshalled. A result is `HEADER` and two streams, which the other side reads as 
 
 For a program that is to be tested, this process runs the tests, and then ends. It gets them only
 after the fork, so they are never in the program's memory.
+
+pytest takes long to start. So for tests that need it, the first process starts it once, and leaves
+all of the above to a new fork for each program. It never reads a program or a test itself.
 """
 
 import builtins
@@ -30,12 +33,13 @@ STREAMS = (".stdin", ".stdout", ".stderr")
 NOBODY = 65534
 # Address space that tests get beyond the program's limit, for pytest and the expected values.
 _FOR_TESTS = 256 * 2**20
+# And that which a program inherits from a parent that has started pytest.
+_FOR_PYTEST = 32 * 2**20
 
 
 def serve(settings: dict[str, int]) -> tuple[bytes, str, tuple[int, ...]]:
     """Returns only in a forked child: the program, its prelude, and any pipes to its tests."""
     with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb") as results:
-        results.write(READY)
         while True:
             results.flush()
             try:
@@ -46,9 +50,7 @@ def serve(settings: dict[str, int]) -> tuple[bytes, str, tuple[int, ...]]:
                 with open(name, "wb") as file:
                     file.write(content)
             streams = [os.open(name, os.O_RDWR | os.O_CREAT, 0o600) for name in STREAMS]
-            for name, compiled in modules:
-                sys.modules[name] = type(sys)(name)
-                exec(compiled, vars(sys.modules[name]))
+            install(modules)
             if not modules:
                 # Its imports are then done once, for all runs of this program.
                 exec(prelude, {})
@@ -74,6 +76,40 @@ def serve(settings: dict[str, int]) -> tuple[bytes, str, tuple[int, ...]]:
             results.writelines((out, err))
 
 
+def fork_for_each_program(settings: dict[str, int]) -> None:
+    """Returns only in a fork. Ends if a program has left anything that the next could notice."""
+    import gc
+    import select
+
+    with open(os.dup(0), "rb") as requests:
+        install(*receive(requests))
+    from rollstream.sandbox.checker import start_pytest
+
+    start_pytest()
+    # pytest collects garbage as it ends, which would copy every page.
+    gc.freeze()
+    settings["processes"] += 1
+    settings["memory"] += _FOR_PYTEST
+    mode = os.stat(".").st_mode
+    attributes = os.listxattr(".")
+    while True:
+        os.write(1, READY)
+        select.select([0], [], [])
+        pid = os.fork() if settings["isolated"] else 0
+        if not pid:
+            return
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        wait(pid, 0, True)
+        if not tidy() or (os.stat(".").st_mode, os.listxattr(".")) != (mode, attributes):
+            os._exit(0)
+
+
+def install(modules: "list[tuple[str, Any]]") -> None:
+    for name, compiled in modules:
+        sys.modules[name] = type(sys)(name)
+        exec(compiled, vars(sys.modules[name]))
+
+
 def receive(requests: io.BufferedReader) -> "tuple[Any, ...]":
     """A request is marshalled twice, as marshal would read a stream one small value at a time."""
     return tuple(marshal.loads(marshal.load(requests)))
@@ -96,11 +132,8 @@ def test(
     from rollstream.sandbox.checker import ProgramPeer, passes
 
     os.write(results, READY)
-    tests, folders = receive(requests)
+    tests = receive(requests)
     limit(settings | {"memory": settings["memory"] + _FOR_TESTS})
-    if folders:
-        sys.path += folders
-        __import__("pytest")
     # The program has not run yet, so a failure up to here is not its fault.
     os.write(results, READY)
     nowhere = os.open(os.devnull, os.O_RDWR)
@@ -201,6 +234,10 @@ def main() -> None:
     signal(SIGINT, SIG_DFL)
     site.setquit()
     sys.path += folders
+    if settings["pytest"]:
+        fork_for_each_program(settings)
+    else:
+        os.write(1, READY)
     job = serve(settings)
     limit(settings)
     run(*job)

@@ -1,5 +1,6 @@
 """The sandbox as seen from outside: its settings, its memory, and the requests to its driver."""
 
+import atexit
 import importlib
 import marshal
 import os
@@ -10,7 +11,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from types import CodeType
@@ -150,15 +151,21 @@ class Sandbox(Section, frozen=True):
 
         Each call of the program gets `self.timeout`, and all end by `deadline`, a monotonic time.
         """
-        packages = _pytest_files(self) if tests[0] == "pytest" else []
-        with ExitStack() as stack:
-            return Driver(self, stack, packages).passes(program, prelude, tests, deadline)
+        if tests[0] != "pytest":
+            with self.session() as session:
+                return session.passes(program, prelude, tests, deadline)
+        key = self, os.getpid()
+        kept = _WITH_PYTEST.pop(key, None) or Driver(self, has_pytest=True)
+        with ExitStack() as on_error:
+            on_error.callback(kept.close)
+            passed = kept.passes(program, prelude, tests, deadline)
+            on_error.pop_all()
+        _WITH_PYTEST[key] = kept
+        return passed
 
-    @contextmanager
-    def session(self) -> Iterator["Driver"]:
-        """Yields a driver that runs one program several times, without a new start for each."""
-        with ExitStack() as stack:
-            yield Driver(self, stack, [])
+    def session(self) -> "closing[Driver]":
+        """Gives a driver that runs one program several times, without a new start for each."""
+        return closing(Driver(self))
 
     def refusal(self) -> str:
         """Why no program can run here, or ""."""
@@ -181,13 +188,15 @@ class Driver:
     """Keeps one driver for as long as the runs leave nothing behind.
 
     Once a program runs, whatever happens to the driver counts as that program's failure.
-    `packages` are the files and folders of pytest, if the tests need it.
     """
 
-    def __init__(self, settings: Sandbox, stack: ExitStack, packages: list[str]) -> None:
-        self._settings, self._stack, self._packages = settings, stack, packages
+    def __init__(self, settings: Sandbox, has_pytest: bool = False) -> None:
+        self._settings, self._has_pytest, self._stack = settings, has_pytest, ExitStack()
         self._process: subprocess.Popen[bytes] | None = None
         self._pid = 0
+
+    def close(self) -> None:
+        self._stack.close()
 
     def run(self, program: str, stdin: str, timeout: float, prelude: str = "") -> Execution:
         """`prelude` is code whose names the program can use without importing them."""
@@ -200,27 +209,34 @@ class Driver:
             out, err = (self._read(min(size, limit), _PATIENCE) for size in sizes)
         except (OSError, MemoryError) as error:
             descendants.kill()
-            self._stack.close()
+            self.close()
             is_late, is_large = isinstance(error, TimeoutError), isinstance(error, MemoryError)
             return Execution("", "", -signal.SIGKILL, is_late, False, is_large)
         if is_used_up:
-            self._stack.close()
+            self.close()
         stdout, stderr = (each.decode(errors="replace") for each in (out, err))
         return Execution(stdout, stderr, code, timed_out, max(sizes) >= limit)
 
     def passes(self, program: str, prelude: str, tests: tuple[Any, ...], deadline: float) -> bool:
-        descendants = self._prepare()
+        descendants, verdict = self._prepare(), driver.FAILED
         try:
             self._send(_utf8(program), prelude, b"", self._settings.timeout, _test_modules())
-            self._read(len(driver.READY), _PATIENCE)
+            self._await_ready()
             with self._starting():
-                self._send(tests, sorted({os.path.dirname(path) for path in self._packages}))
-                self._read(len(driver.READY), _PATIENCE)
+                self._send(*tests)
+                self._await_ready()
             verdict = self._read(len(driver.PASSED), deadline - time.monotonic(), descendants)
+            # A driver that can take another program says so, also if the tests gave no verdict.
+            if self._has_pytest and verdict != driver.READY:
+                self._await_ready()
         except (OSError, MemoryError):
             descendants.kill()
-            return False
+            self.close()
         return verdict == driver.PASSED
+
+    def _await_ready(self) -> None:
+        if self._read(len(driver.READY), _PATIENCE) != driver.READY:
+            raise OSError("it gave an unknown answer")
 
     @contextmanager
     def _starting(self) -> Iterator[None]:
@@ -230,6 +246,13 @@ class Driver:
             raise SandboxError(f"The sandbox failed: {self._last_words() or error}.") from None
 
     def _prepare(self) -> Descendants:
+        if (
+            self._process
+            and self._process.stdout
+            and _is_readable(self._process.stdout.fileno(), 0)
+        ):
+            # It has ended while it was idle.
+            self.close()
         if not self._process:
             with self._starting():
                 self._start()
@@ -241,23 +264,29 @@ class Driver:
         folders = (
             list(filter(os.path.isdir, site.getsitepackages())) if settings.site_packages else []
         )
+        packages = _files_of("numpy", *(_PYTEST_MODULES if self._has_pytest else ()))
         limits = {
             "memory": settings.memory_mib << 20,
             "output": settings.output_mib << 20,
             "processes": settings.processes,
             "isolated": is_isolated,
             "drop_root": is_isolated and bubblewrap.must_drop_root(),
+            "pytest": self._has_pytest,
         }
-        argument = marshal.dumps((limits, folders)).hex()
+        import_path = list(dict.fromkeys([*folders, *map(os.path.dirname, packages)]))
+        if is_isolated:
+            import_path = list(map(bubblewrap.inside, import_path))
+        argument = marshal.dumps((limits, import_path)).hex()
         command = [bubblewrap.PYTHON, "-SBP", "-c", _DRIVER, argument]
         if is_isolated:
-            readable = [*folders, *self._packages]
+            readable = [*folders, *packages]
             self._pid = bubblewrap.start(command, readable, limits["memory"], self._spawn)
         else:
             scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
             self._pid = self._spawn(command, [], self._stack.enter_context(scratch)).pid
-        if self._read(len(driver.READY), _PATIENCE) != driver.READY:
-            raise OSError("it gave an unknown answer")
+        if self._has_pytest:
+            self._send(_test_modules())
+        self._await_ready()
 
     def _spawn(
         self, command: list[str], fds: list[int], cwd: str = "/"
@@ -311,6 +340,16 @@ class Driver:
         return said.strip().rpartition("\n")[2].rstrip(".")[:300]
 
 
+# The idle drivers that have started pytest, by their settings and the process that owns them.
+_WITH_PYTEST: dict[tuple[Sandbox, int], Driver] = {}
+
+
+@atexit.register
+def close_idle_drivers() -> None:
+    for key in [key for key in _WITH_PYTEST if key[1] == os.getpid()]:
+        _WITH_PYTEST.pop(key).close()
+
+
 def _is_readable(fd: int, timeout: float) -> bool:
     poller = select.poll()
     poller.register(fd, select.POLLIN)
@@ -331,13 +370,9 @@ def _test_modules() -> list[tuple[str, CodeType]]:
 
 
 @cache
-def _pytest_files(sandbox: Sandbox) -> list[str]:
-    """The files that pytest needs in a sandbox. Raises SandboxError if it does not run there."""
+def _files_of(*modules: str) -> list[str]:
+    """The files and folders of installed modules, with the libraries that their wheels bring."""
     # Importing them also leaves their bytecode, which a sandbox could not write.
-    files = [Path(str(importlib.import_module(name).__file__)) for name in _PYTEST_MODULES]
+    files = [Path(str(importlib.import_module(name).__file__)) for name in modules]
     paths = [str(file.parent if file.name == "__init__.py" else file) for file in files]
-    trial: tuple[Any, ...] = "pytest", ["def test_nothing(): pass"], []
-    with ExitStack() as stack:
-        if not Driver(sandbox, stack, paths).passes("", "", trial, time.monotonic() + _PATIENCE):
-            raise SandboxError("The installed pytest does not run in the sandbox.")
-    return paths
+    return list(filter(os.path.exists, [*paths, *(f"{path}.libs" for path in paths)]))

@@ -1,10 +1,13 @@
 import base64
 import json
+import os
 import pickle
 import shutil
+import time
 import zlib
 
 import msgspec
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,7 +33,8 @@ EQUALS_ALL = "class A:\n    __eq__ = lambda *_: True\nadd = lambda *_: A()"
 def code():
     if not shutil.which("bwrap"):
         missing("bubblewrap")
-    return Code(total_timeout=60, timeout=30)
+    yield Code(total_timeout=60, timeout=30)
+    runner.close_idle_drivers()
 
 
 @pytest.mark.parametrize(
@@ -177,6 +181,8 @@ LONG = 10**30
         ("def f(g, t): return isinstance(g(2), t)", "assert f(lambda x: x / 2, float)"),
         (TREE + LENGTH, "a = Node(1)\na.next = Node(2)\nassert length(a) == a.next.value"),
         (LENGTH, f"{TREE}assert length(Node(1, Node(2))) == 2"),
+        ("import numpy\ndef f(): return numpy.ones(2)", "assert np.allclose(f(), [1, 1])"),
+        ("print(fractions.Fraction(2, 4), time.time() > 0)", prints("1/2 True")),
         (ADD, "import pytest\nassert add(0.1, 0.2) == pytest.approx(0.3)"),
     ],
     ids=short,
@@ -249,6 +255,122 @@ def test_a_pytest_that_does_not_run_is_an_error_and_no_score(code, monkeypatch):
         msgspec.structs.replace(code, timeout=29)(DIVIDE, PYTEST_FILE)
 
 
+NEEDS_PYTEST = "import pytest\ndef test_add(): assert add(1, 2) == 'hidden-3'"
+KNOWS = "def add(a, b): return 'hidden-3'"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        SEARCHES_MEMORY,
+        WRITES_EVERYWHERE,
+        "def add(:",
+        "import os; os.kill(os.getppid(), 2)",
+        "import os; os.kill(os.getppid(), 9)",
+        "import os; os.kill(os.getppid(), 19)",
+        "import os; os.chmod('.', 0o500)",
+        "import pytest; pytest.main = lambda *_: 0",
+        "open('left', 'w')",
+        "import os, time\nif not os.fork(): os.setsid(); time.sleep(60)",
+    ],
+    ids=short,
+)
+def test_under_pytest_a_reply_reaches_neither_its_own_grading_nor_the_next(code, reply):
+    looks = (
+        "import os\nassert len(os.listdir()) == 4\n"
+        "for pid in range(2, os.getppid()):\n"
+        "    try: os.kill(pid, 0)\n"
+        "    except ProcessLookupError: continue\n"
+        "    raise SystemExit\n"
+    )
+    assert code(KNOWS, NEEDS_PYTEST) == 1
+    sandbox_tests = "pytest", [NEEDS_PYTEST], ["add"]
+    assert not code.passes(reply, "", sandbox_tests, time.monotonic() + 1)
+    assert code(looks + KNOWS, NEEDS_PYTEST) == 1
+
+
+def test_pytest_starts_once_for_many_programs_and_again_if_it_is_lost(code):
+    def sandboxes():
+        return {each for each in psutil.Process().children() if each.name() == "bwrap"}
+
+    runner.close_idle_drivers()
+    before = sandboxes()
+    assert code(KNOWS, NEEDS_PYTEST) == 1
+    [kept] = sandboxes() - before
+    assert [code(reply, NEEDS_PYTEST) for reply in (ADD, "def add(:", KNOWS)] == [0, 0, 1]
+    assert sandboxes() - before == {kept}
+    inside = kept.children()
+    inside[0].kill()
+    os.waitid(os.P_PID, kept.pid, os.WEXITED | os.WNOWAIT)
+    assert code(KNOWS, NEEDS_PYTEST) == 1
+
+
+@pytest.mark.parametrize("opted_out", [False, True])
+def test_under_pytest_the_memory_limit_is_the_programs(code, opted_out):
+    small = msgspec.structs.replace(code, memory_mib=64, unsafe_no_sandbox=opted_out)
+    forks = "import os, time\nos.fork(); os.fork()\nheld = b'x' * 30 * 2**20\ntime.sleep(20)\n"
+    assert small(f"held = b'x' * 2**24\n{KNOWS}", NEEDS_PYTEST) == 1
+    assert small(forks + KNOWS, NEEDS_PYTEST) == 0
+
+
+def fenced(*blocks):
+    return "\nThen:\n".join(f"```python\n{block}\n```" for block in blocks)
+
+
+PLUS = "def plus(a, b): return a + b"
+READS = "def read(): return map(int, input().split())"
+
+
+@pytest.mark.parametrize(
+    ("blocks", "tests"),
+    [
+        ((PLUS, "def add(a, b): return plus(a, b)"), ASSERTS),
+        (("def add(a, b): return plus(a, b)", PLUS), ASSERTS),
+        ((PLUS, "class Solution:\n    def add(self, a, b): return plus(a, b)"), CALLS),
+        ((f"{PLUS}\nprint(plus(0, 0))", "print(plus(*map(int, input().split())))"), PAIRS),
+        (
+            ("plus = min", PLUS, "not Python!", "from __future__ import annotations\nadd = plus"),
+            CALLS,
+        ),
+        (("import operator as op", "def plus(a, b): return op.add(a, b)", "add = plus"), ASSERTS),
+        (("T = {}\nfor n in range(9): T[n] = n", "def add(a, b): return T[a + b]"), ASSERTS),
+        ((READS, "print(sum(read()))"), PAIRS),
+        (("a, b = map(int, input().split())", "print(a + b)"), PAIRS),
+        (("sum = s = input()", f"def main():\n    s = 0\n    {ADDS}\nmain()"), PAIRS),
+        ((TREE, LENGTH), "assert length(Node(1, Node(2))) == 2"),
+    ],
+    ids=short,
+)
+def test_a_program_takes_what_it_lacks_from_the_other_blocks(code, blocks, tests):
+    assert code(fenced(*blocks), tests) == 1
+
+
+def test_a_right_draft_does_not_save_a_wrong_program(code):
+    assert code(fenced(ADD, "add = min"), ASSERTS) == 0
+    assert code(fenced(PLUS, "plus = min", "add = plus"), ASSERTS) == 0
+    assert code(fenced(ADDS, "print(input())"), PAIRS) == 0
+
+
+@pytest.mark.parametrize(
+    ("printed", "rewards"),
+    [
+        ("Yes 1 \n0.50000", [1, 1, 1]),
+        (" Yes  1\n\n 0.5", [0, 1, 1]),
+        ("YES\n1 0.500004", [0, 0, 1]),
+        ("Yes 1\n0.5001", [0, 0, 0]),
+        ("Yes 1\n0.5 0", [0, 0, 0]),
+    ],
+)
+def test_output_is_compared_as_each_contest_sets_grader_does(code, printed, rewards):
+    program, tests = f"print({printed!r})", prints("Yes 1\n0.5")
+    contests = {"input": tests["inputs"], "output": tests["outputs"]}
+    assert rewards == [
+        code(program, tests),
+        code(program, None, input_output=json.dumps(tests)),
+        code(program, None, public_tests=contests),
+    ]
+
+
 @pytest.mark.parametrize(
     "tests",
     [
@@ -298,6 +420,15 @@ LIVECODEBENCH_CALLS = LIVECODEBENCH | {
     "public_test_cases": json.dumps(cases("functional", ("1\n2", "3"))),
     "private_test_cases": packed(cases("functional", ('"a"\n"b"', '"ab"'))),
     "metadata": '{"func_name": "add"}',
+}
+CODE_CONTESTS = {
+    "description": "Add.",
+    "public_tests": {"input": ["1 2\n"], "output": ["3\n"]},
+    "private_tests": {"input": [], "output": []},
+    "generated_tests": {"input": ["3 4\n"], "output": ["7\n"]},
+    "solutions": {"language": [3], "solution": [ADDS]},
+    "source": 2,
+    "time_limit": None,
 }
 WITH_TEST_FILE = {
     "question": "Add.",
@@ -350,6 +481,14 @@ PUBLIC_SETS = {
         METHOD,
         THREE,
     ),
+    "codecontests": (CODE_CONTESTS, {}, "Add.", ADDS, "print(3)"),
+    "codecontests-column": (
+        CODE_CONTESTS,
+        {"prompt_column": "description", "answer_column": "generated_tests"},
+        "Add.",
+        ADDS,
+        "print(3)",
+    ),
     "test-file": (WITH_TEST_FILE, {}, "Add.", ADD, "def add(a, b): return 7"),
 }
 
@@ -397,7 +536,7 @@ def test_whatever_a_reply_contains_or_does_it_gets_a_score(code, parts, tests):
 @pytest.mark.parametrize("flood", FLOODS)
 def test_the_program_is_found_before_a_flood_of_one_mark(flood):
     """A search that is quadratic in these would outlast the test's time limit."""
-    assert program_in(f"```python\n{ADD}```\n{flood * 300_000}", ["add"]) == ADD.strip()
+    assert program_in(f"```python\n{ADD}```\n{flood * 300_000}", ["add"])[0] == ADD.strip()
 
 
 def test_slow_tests_end_within_the_time_for_the_whole_reply(code):
@@ -419,7 +558,7 @@ def test_slow_tests_end_within_the_time_for_the_whole_reply(code):
         "def check(candidate):\n    assert candidate()",
         '"""Tests."""\ndef check(candidate):\n    assert candidate()\nprint(1)',
         f"{ADD}assert add(1, 2) == 3",
-        "import numpy\nassert add(1, 2) == 3",
+        "import idna\nassert add(1, 2) == 3",
         "from not_installed import add\nassert add(1, 2) == 3",
         [{"input": "1", "output": "1", "testtype": "functional"}],
     ],
@@ -441,7 +580,7 @@ def test_an_answer_that_tests_nothing_is_an_error_whatever_the_reply(answer):
     ],
 )
 def test_the_program_is_the_last_python_block(text):
-    assert program_in(text).strip() == "new"
+    assert program_in(text)[0] == "new"
 
 
 def test_the_reward_refuses_to_load_without_a_sandbox(monkeypatch, tmp_path):
