@@ -5,6 +5,7 @@ of a question, the items of a list, or several options.
 """
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from decimal import Decimal
 from string import ascii_lowercase
@@ -39,15 +40,26 @@ _EULER = re.compile(r"(?<![\d.])[2-9]e[-+][1-9](?!\d)")
 _DEGREES = re.compile(r"(?:°|\^\s*\{?\\circ\}?|\\degree)\s*(?:[CF]\Z)?")
 _ORDINAL = re.compile(r"(\d+) ?\^?\{? ?(?:st|nd|rd|th) ?\}?")
 _CLOCK = re.compile(r"0?(\d\d?:\d\d) ?([ap])\.? ?m\.?", re.IGNORECASE)
-_COUNTING = (
+_COUNTING = (  # noqa: SIM905
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
-    "fifteen sixteen seventeen eighteen nineteen twenty"
-)
-_IN_FIGURES = {word: str(number) for number, word in enumerate(_COUNTING.split())}
-_IN_FIGURES |= {"infinity": r"\infty", "pi": r"\pi"}
+    "fifteen sixteen seventeen eighteen nineteen"
+).split()
+_TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
+_NUMBERS = dict(zip([*_COUNTING, *_TENS], [*range(20), *range(20, 100, 10)], strict=True))
+_CONSTANTS = {"infinity": r"\infty", "pi": r"\pi"}
 _TRUTH = dict.fromkeys(["yes", "true", "是", "是的", "对", "正确"], True)
 _TRUTH |= dict.fromkeys(["no", "false", "否", "不是", "错", "错误"], False)
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_BELOW_100 = rf"(?:(?:{'|'.join(_TENS)})[- ](?:{'|'.join(_COUNTING[1:10])})|{'|'.join(_NUMBERS)})\b"
+_BELOW_1000 = rf"{_BELOW_100}(?: hundred(?:(?: and)? {_BELOW_100})?)?"
+_IN_WORDS = re.compile(
+    rf"(?<![\w-])(?>(?:minus |negative )?{_BELOW_1000}"
+    rf"(?: (?:{'|'.join(_SCALES)})(?:(?: and)? {_BELOW_1000})?)*)"
+    # A fraction stays in words.
+    r"(?!-| (?:and an?|point|half|halves|thirds?|quarters?|(?!mon)[a-z]+ths?)\b)",
+    re.IGNORECASE,
+)
+_COMPOUND = re.compile(r"(?=.*[2-9])(?:(?:[A-Z][a-z]?|[()])(?:[2-9]|[1-9]\d)?)+")
 _QUANTITY = re.compile(
     r"([^A-Za-z]*(?:\\[a-z]+[^A-Za-z]+|\\pi\b)*)(?:(?<=[\d})])|(?<=\\pi))"
     r"( ?)([A-Za-zµΩ][A-Za-z/ ]*(?:\^\{?-?\d\}?)?)"
@@ -128,6 +140,8 @@ def agree(expected: Answer, given: Answer) -> bool:
             return False
         if not (expected.option and given.option) or expected.option == given.option:
             return True
+    if is_compound(expected):
+        return _in_one_line(expected.text) == _in_one_line(given.option or given.text)
     if expected.words:
         return _listed(expected.words) == _listed(given.words) or (
             _may_be_a_product(expected.words) and equal(expected.values, given.values)
@@ -177,6 +191,37 @@ def is_truth(words: str) -> bool:
     return words.lower() in _TRUTH
 
 
+def is_compound(answer: Answer) -> bool:
+    """Whether it is a chemical formula, whose letters are no product."""
+    return not answer.choice and bool(_COMPOUND.fullmatch(_in_one_line(answer.text)))
+
+
+def _in_one_line(compound: str) -> str:
+    return re.sub(r"\\ce|\\math[a-z]+|[_{} ]", "", unicodedata.normalize("NFKC", compound))
+
+
+def in_figures(text: str) -> str:
+    """With `25` for `twenty-five`. In a sentence, a lone "one" may be no number, and stays."""
+
+    def figures(match: re.Match[str]) -> str:
+        words = re.split("[ -]", match[0].lower())
+        if words == ["one"] and match[0] != text:
+            return match[0]
+        total = group = 0
+        for word in words:
+            if word in _SCALES:
+                total, group = total + group * 10 ** _SCALES[word], 0
+            else:
+                group = group * 100 if word == "hundred" else group + _NUMBERS.get(word, 0)
+        return f"{'-' * (words[0] in ('minus', 'negative'))}{total + group}"
+
+    return _IN_WORDS.sub(figures, text)
+
+
+def is_number(words: str) -> bool:
+    return bool(_IN_WORDS.fullmatch(words))
+
+
 def _compact(formula: str) -> str:
     """Without the spaces and sizes that change nothing. `1, 200` is not `1,200`."""
     formula = re.sub(r"\\(?:left|right)(?![A-Za-z])", "", formula).replace(r"\mid", "|")
@@ -190,8 +235,8 @@ def _listed(words: str) -> list[str]:
 
 def _read_value(text: str) -> Answer:
     words = words_of(text)
-    if words.lower() in _IN_FIGURES:
-        return Answer(_parse(_IN_FIGURES[words.lower()]))
+    if is_number(words) or words.lower() in _CONSTANTS:
+        return Answer(_parse(_CONSTANTS.get(words.lower()) or in_figures(words)))
     if clock := _CLOCK.fullmatch(unstyled(text)):
         # As a ratio alone, 4:30 would be 2:15.
         return Answer(_parse(clock[1]), unit=f"{clock[1]} {clock[2].lower()}m")

@@ -53,8 +53,8 @@ _SYMBOLS = str.maketrans(
     }
 )
 # What a pair of braces holds, with up to two more levels of braces inside.
-_GROUP = r"(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+"
-_EMPHASIS = re.compile(rf"\\(boldsymbol|bm|pmb|underline|mathbf|textbf)\s*\{{({_GROUP})\}}")
+GROUP = r"(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+"
+_EMPHASIS = re.compile(rf"\\(boldsymbol|bm|pmb|underline|mathbf|textbf)\s*\{{({GROUP})\}}")
 _OLD_FONT = re.compile(r"\{\\(rm|bf|it)\b\s*([^{}]*+)\}")
 _REPEATING = re.compile(r"(?<![\d.])(\d{0,20})\.(\d{0,20})\\overline\{(\d{1,20})\}")
 _ANNOUNCED_IN_CHINESE = re.compile(

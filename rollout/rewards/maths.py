@@ -15,6 +15,9 @@ from rollstream.rollout.rewards.math_answers import (
     Answer,
     AnswerParts,
     agree,
+    in_figures,
+    is_compound,
+    is_number,
     is_truth,
     items_of,
     options_in,
@@ -26,7 +29,16 @@ from rollstream.rollout.rewards.math_answers import (
     unstyled,
     words_of,
 )
-from rollstream.rollout.rewards.math_formulas import HAN, plainly_typeset, spelled_out
+from rollstream.rollout.rewards.math_formulas import HAN, bare_formula, plainly_typeset, spelled_out
+from rollstream.rollout.rewards.math_prose import (
+    ProseList,
+    alternatives,
+    is_qualified,
+    last_sentence,
+    last_value,
+    still_asserted,
+    without_denials,
+)
 from rollstream.schemas.config.section import Section
 from rollstream.schemas.errors import TaskError
 
@@ -67,6 +79,7 @@ _SENTENCE = re.compile(r"(?:\b[A-Za-z]+,? ){3}[A-Za-z]|\n.*[A-Za-z]{2} [A-Za-z]{
 _REMARK = re.compile(rf"\A(\$[^$]+\$)\s*\([^$]*?[{HAN}].*\)\W*\Z")
 _PROSE = re.compile(r"(?<![\\{A-Za-z])[A-Za-z]{2,} [A-Za-z]{2,}|\n")
 _NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:[./]\d+)?(?:%|[\\^]\S+)?")
+_INEQUALITY = re.compile(r"\b[a-z] ?(?:[<>]=?|!=|[≠≤≥]) ?-?\d+(?:[./]\d+)?")
 _FORMULA_GOES_ON = re.compile(r"[a-z(]|\s*(?:\\|(?:[-+*/^=,;:]|or |and )\s*[-\w(\\])")
 _HASHES = re.compile(r"(?<!#)####(?!#)\s*([^\n#]*)")
 _NUMBERED_HEADING = re.compile(r"(\d+)(?:\.\d+)*[.):]\s+\S")
@@ -99,17 +112,55 @@ class Math(Section, BuiltInReward, frozen=True):
         if tag:
             text, truncated = tagged.partition("</answer>")[0], False
         text = plainly_typeset(text)
-        marked = _marked(text)
         # Cut off with no `</think>`, this may be reasoning that the chat template opened.
-        if marked is None and truncated and not closed and _ANY_WORD.search(text):
+        if truncated and not closed and _marked(text) is None and _ANY_WORD.search(text):
+            return 0.0
+        if isinstance(answer, str) and is_qualified(answer):
+            said = unstyled(_marked(text) or _conclusion(text))
+            return float(said.rstrip(".").casefold() == answer.rstrip(". ").casefold())
+        if not (re.search(r"\d", text) or getattr(expected, "words", "")):
+            text = in_figures(text[-_MAX_UNMARKED:]) if _marked(text) is None else text
+        ending, denied = without_denials(text[-_MAX_UNMARKED:])
+        text = text[:-_MAX_UNMARKED] + ending
+        marked = _marked(text)
+        if marked is None:
+            text = still_asserted(ending)
+        if isinstance(expected, Answer) and _is_doubted(expected, text, marked, denied):
             return 0.0
         return float(_is_given(expected, text, marked, prompt))
 
 
+def _is_doubted(expected: Answer, text: str, marked: str | None, denied: list[str]) -> bool:
+    """Whether a reply denies the expected value, or offers it as only one of several."""
+    text = text[-_MAX_UNMARKED:]
+    said, after = _announced(text)
+    if marked is not None:
+        start = max(text.rfind("\\boxed"), text.rfind("#### ") + len("#### "))
+        pairs = alternatives(text, start, start + 1) + alternatives(unstyled(marked), 0, 1)
+    elif said:
+        end = len(text) - len(after)
+        start = text.rfind(said, 0, end)
+        pairs = alternatives(text, start, start + len(re.split(r"[,;] ", said)[0]))
+    else:
+        pairs = alternatives(text, *last_value(text))
+
+    def is_expected(value: str) -> bool:
+        return agree(expected, read_formula(value))
+
+    return any(map(is_expected, denied)) or any(is_expected(a) != is_expected(b) for a, b in pairs)
+
+
 def _is_given(expected: Answer | AnswerParts, text: str, marked: str | None, prompt: Any) -> bool:
     """Whether a reply gives the expected answer. `marked` is what it has boxed, if anything."""
+    if isinstance(expected, ProseList):
+        sentence = last_sentence(text[-_MAX_UNMARKED:])
+        has_answer = marked is None or _BOX.search(sentence) or _HASHES.search(sentence)
+        if has_answer and expected.is_listed_in(sentence):
+            return expected.given_in(sentence)
     if isinstance(expected, AnswerParts):
         return expected.given_in(_listed_in(text, marked, len(expected.items)))
+    if is_compound(expected):
+        return agree(expected, read_formula(marked or _conclusion(text)))
     options = options_in(expected.text) or ("" if expected.option else expected.choice)
     if marked is not None and options and not _names_an_option(marked):
         marked = _option_beside_box(text) or marked
@@ -152,6 +203,8 @@ def _read_reference(written: str) -> Answer | AnswerParts:
     blanks = split(text if marked is None else marked, ";")
     if len(blanks) > 1 and not _SENTENCE.search(text if marked is None else marked):
         return AnswerParts(tuple(map(_read_reference, blanks)))
+    if listed := ProseList.read(marked or _announced(text)[0] or last_sentence(text)):
+        return listed
     value = _read_unmarked_reference(text) if marked is None else read_formula(marked)
     if not value:
         raise TaskError(f"cannot read the answer {reprlib.repr(written)} as mathematics")
@@ -165,7 +218,7 @@ def _read_unmarked_reference(text: str) -> Answer:
         is_product = value.words.isascii() and "\\text" not in text and not is_truth(value.words)
         if value:
             return value._replace(words="") if is_product else value
-    if len(options_in(text)) > 1:
+    if len(options_in(text)) > 1 or is_number(text):
         return read_formula(text)
     is_prose = _DELIMITER.search(text) or (_PROSE.search(text) and "\\begin" not in text)
     value = (_read_unmarked(text) if is_prose else None) or read_formula(text)
@@ -307,10 +360,11 @@ def _read_unmarked(text: str) -> Answer:
         if is_formula and re.search(r"[\\^(\[a-z]|^[A-Z]$|\d(?:, |;|,-)", text):
             return read_formula(text)
         text = re.sub(rf"[^\s{HAN}]+", _delimit_latex, spelled_out(text))
+        text = _INEQUALITY.sub(lambda match: f"${bare_formula(match[0])}$", text)
     # Math-Verify finds no number that touches a Chinese character.
     text = re.sub(f"[{HAN}]+", r" \g<0> ", spelled_out(text))
     values = parse(text[-2 * _MAX_UNMARKED :], parsing_timeout=None)
-    if words and not values:
+    if words and (is_number(words) or not values):
         return read_formula(words)._replace(choice=letter)
     return Answer(values, words, letter)
 

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from rollstream.rollout.rewards.maths import Math
 
-# reference | replies that are right | replies that are wrong. [[x]] stands for \boxed{x}.
+# reference | replies that are right | replies that are wrong, or - for none.
+# [[x]] stands for \boxed{x}.
 TABLE = r"""
 2.5e21 | [[2.5 \times 10^{21}]] ; [[25\cdot10^{20}]] ; [[2.5E+21]] | [[2.5e20]] ; [[2.5]]
 1e-4 | [[0.0001]] ; [[10^{-4}]] ; [[10^-4]] ; [[\frac{1}{10000}]] | [[0]] ; [[e-4]] ; [[1e-5]]
@@ -139,12 +140,100 @@ $\left\{x \mid x>1\right\}$ | [[\{x|x > 1\}]] | [[\{x|x > 2\}]]
 $(-\infty, 0) \cup(1,+\infty)$ | [[(-∞,0)∪(1,+∞)]] | [[(1, +\infty)]]
 \frac{1}{3} | [[0.\overline{3}]] | [[0.\overline{30}]] ; [[0.3]]
 \textdollar 1,\!000 | [[1000]] | [[1]]
+5 | The answer is 5, not 7. ; It is 5, not 7. | The answer is not 5 ; The answer isn't 5.
+5 | The answer is not 7. It is 5. ; The answer isn't 7 but 5 ; [[5]], not [[7]] | It is 7, not 5.
+5 | The answer is 5, since x is not more than 5. | 2 + 3 = 5. But the answer is not 5.
+5 | x cannot be [[5]] ; It is not 5 at first, but the answer is 5. | The answer is **not** $5$.
+5 | - | The answer cannot be 5.
+5 | 5 is the answer. ; She needs at least 5 buses. | 5 is not the answer. ; 5 is wrong.
+5 | The answer is probably 5. | I don't think the answer is 5. ; The answer is definitely not five.
+5 | The answer is 7. Wait, no, it is 5. | The answer is 5. Wait, no, it is 7.
+5 | The answer is 5. Actually, that was easy. | -
+5 | - | The answer is 5. No, that's wrong. ; 答案不是5。 ; x ≠ 5
+5 | - | So x != 5
+5 | The answer is 5 or 5.0 ; It takes 300 minutes, or 5 hours. | It is 4 or 5. ; Either 4 or 5
+5 | - | The answer is 5 or maybe 6. ; The answer is 5 (or 6). ; It is 4 cats or 5 cats
+5 | Of 4 or 6 ways, we keep 5. ; Between 1 and 9 there are 5. | It is between 4 and 5.
+5 | - | -
+5 | - | The answer is between 5 and 6. ; The answer is 5 to 6. ; It is $4$ or $5$. ; It is four or five.
+5 | There are 5. ; The answer is 5, and it took 3 steps. | The answer is greater than 5.
+5 | - | The answer is at least 5. ; It is less than 5. ; The answer is anything but 5
+5 | - | The answer is > 5
+5 | [[5]] or, in words, five ; [[5]] or [[5.0]] | The answer is not [[5]]. ; [[5]] is wrong.
+5 | - | -
+5 | - | [[4]] or maybe [[5]] ; [[5]] or 6 ; 4 or [[5]] ; [[\text{not } 5]] ; [[x \neq 5]] ; [[\neq 5]]
+5 | - | [[>5]]
+5 | #### 5 apples | #### not 5 ; #### 5 or maybe 6 ; #### 5 apples or 6 apples
+5 | - | -
+5 | - | <answer>not 5</answer> ; [[5 \text{ or } 6]] ; [[\text{at least } 5]] ; [[5 \text{ or more}]]
+5 | So we get 5. Is that clear? | The answer is 5 or more. ; It is neither 4 nor 5.
+5 | - | The answer is 5 apples and 4 pears. ; The answer is 5, 6 or 7. ; The answer is 4/5
+5 | - | I am not sure whether it is 5 ; The answer is 4, or perhaps 5
+B | The answer is not A. The answer is B. | The answer is not B. ; The answer is not (B).
+B | - | -
+B | - | I don't think the answer is B. ; The answer is B or maybe C. ; The answer is B, or possibly (C).
+B | - | Option B is not correct. ; The answer is not [[B]]
+Yes | Yes, it is. | The answer is not yes. ; Yes, or maybe no. ; Maybe yes, maybe no
+\frac{1}{2} | It is $\frac{1}{2}$, not $\frac{1}{3}$. ; It is 0.5 or 1/2. | It is not $\frac{1}{2}$.
+\frac{1}{2} | So [[\frac{1}{2}]] or 50% | It is not 1/2 ; The answer is not \frac{1}{2}
+\frac{1}{2} | - | It is $\frac{1}{3}$ or $\frac{1}{2}$.
+3 apples and 4 pears | 3 apples and 4 pears ; [[3, 4]] | 4 ; [[4]] ; [[3]] ; 9 apples and 4 pears
+3 apples and 4 pears | The answer is 4 pears and 3 apples. | 3 pears and 4 apples ; [[4, 3]]
+3 apples and 4 pears | [[3 \text{ apples and } 4 \text{ pears}]] | -
+3 apples and 4 pears | So she has 3 apples and 4 pears. | 3 apples or 4 pears
+3 apples and 4 pears | #### 3 apples and 4 pears | 3 apples, 4 pears and 5 figs
+3 apples and 4 pears | [[3]] apples and [[4]] pears | It is not 3 apples and 4 pears.
+3 apples and 4 pears | - | [[3]] pears and [[4]] apples
+The width is 3 and the length is 4. | [[3, 4]] ; The length is 4 and the width is 3. | [[4]]
+The width is 3 and the length is 4. | - | The length is 3 and the width is 4.
+3 apples, 4 pears | [[3, 4]] | [[4]]
+\boxed{3 \text{ apples and } 4 \text{ pears}} | [[3, 4]] | [[4]] ; [[3]]
+2 hours 30 minutes | 2 hours and 30 minutes ; [[2 \text{ hours } 30 \text{ minutes}]] | [[30]]
+2 hours 30 minutes | - | [[2]] ; 3 hours 30 minutes ; 2 days 30 minutes
+The roots are 2 and 3. | [[3, 2]] ; The roots are 2 and 3. | [[3]] ; [[2]]
+It is either $2$ or $-3$. | [[-3, 2]] | [[-3]]
+The sum of 3 and 4 is 7. | [[7]] | [[3, 4]] ; [[4]]
+After 3 days, he has 12 apples. | [[12]] | [[3]]
+twenty-five | [[25]] ; twenty five ; The answer is Twenty-Five. | [[15]] ; [[20]] ; five
+twenty-five | [[\text{twenty-five}]] | twenty-six ; [[\text{five-twenty}]]
+25 | twenty-five ; [[twenty-five]] | twenty ; one hundred twenty-five ; minus twenty-five
+25 | 5 times 5, so the answer is twenty-five. ; There are twenty-five cats. | twenty-five thousand
+5 | five | twenty-five ; [[twenty-five]] ; five sixths ; five and a half
+1 | one ; The answer is one. | No one knows.
+2105 | two thousand one hundred and five | two thousand and five
+A, C | [[A, C]] ; The answer is A and C. ; C, A ; AC ; A, C | [[A]] ; [[C]] ; A, B, C
+A, C | - | The answer is A or C. ; The answer is not A, C. ; The answer is not A and C.
+C | C | A, C ; The answer is A, C. ; [[A, C]] ; The answer is C, A.
+H_2O | H_2O ; [[H_2O]] ; [[\text{H}_2\text{O}]] | [[H_2O_2]] ; [[HO_2]] ; [[2]] ; [[H_2]] ; [[H_2S]]
+H_2O | [[\mathrm{H_{2}O}]] ; The answer is H₂O. ; [[H2O]] ; [[\ce{H2O}]] | It is not H_2O.
+H_2O | It is $H_2O$. ; It is H_2O. | -
+CO_2 | The answer is CO_2. ; [[\text{CO}_2]] | [[Co_2]] ; [[CO]] ; [[NO_2]] ; 2
+H2O | [[H_2O]] ; H2O | [[H2O2]] ; [[2]] ; [[HO2]]
+less than 5 | The answer is less than 5. ; [[\text{less than 5}]] | 5 ; [[5]] ; less than 6
+5 | [[5]]. It cannot be less than 5. ; [[5]]. We show that the answer is at least 5. | So x > 5.
+5 | The answer is 5 cats, not 5 dogs. | 2 + 3 = 5. The answer is more than 5. ; It can't be 5.
+5 | - | It might be 5, or it might be 6.
+5 | [[5]]. The answer is not 5.5 | The answer is [[5]]. No, the answer is not 5.
+5 | It is not 4, so it is 5. ; 3 is wrong, and we get 5 | The answer isn’t 5 ; The answer is NOT 5
+5 | - | Answer: not 5 ; The answer is no longer 5.
+5 | He does not have 3 cats. He has 5. ; Step 5 is wrong. The answer is 5. | The answer is 5? No.
+5 | - | The answer is unlikely to be 5. ; It could be 3, 4 or 5. ; The answer is either 5 or 6.
+5 | - | The answer is one of 5, 6, 7 ; The answer is different from 5.
+\frac{1}{3} | So [[\frac{1}{3}]] or 0.33. | [[\frac{1}{2}]] or perhaps [[\frac{1}{3}]]
+\frac{1}{3} | So $[[\frac{1}{3}]]$, or about 33%. | -
+3, 4, 5 | The answer is 3, 4 or 5. ; [[3]], [[4]] or [[5]] | The answer is 4 or 5.
+x \neq 5 | The answer is x ≠ 5. ; So x ≠ 5 | 5
+B | So [[B]] is incorrect. ; The answer is B, not C. | The answer is C, not B.
+B | - | B is not the answer.
+Dividing by 11, we get h = 8 | [[8]] | [[11]]
+2 | 2 | H_2O ; The answer is H_2O. ; It is H2O ; [[H_2O]] ; The answer is CO_2.
 """
 CASES = [
     (reference, re.sub(r"\]\](?!\])", "}", reply).replace("[[", r"\boxed{"), reward)
     for reference, *columns in (line.split(" | ") for line in TABLE.strip().splitlines())
     for reward, replies in zip((1, 0), columns, strict=True)
     for reply in replies.split(" ; ")
+    if reply != "-"
 ]
 
 

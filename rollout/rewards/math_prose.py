@@ -1,0 +1,202 @@
+"""Reads the words around values: those that deny one, offer a choice of them, or list several."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from rollstream.rollout.rewards.math_answers import (
+    Answer,
+    AnswerParts,
+    agree,
+    items_of,
+    read_formula,
+    read_quantity,
+    unstyled,
+)
+from rollstream.rollout.rewards.math_formulas import GROUP
+
+_BOXED = rf"(?:\$|\\\()?\\boxed\{{{GROUP}\}}(?:\$|\\\))?"
+_AMOUNT = (
+    rf"(?>{_BOXED}|\$[^$\s](?:[^$\n]{{0,80}}[^$\s])?\$(?!\d)|\\\(.{{1,80}}?\\\)"
+    r"|(?<![A-Za-z\d_.^])-?(?:\\?\$)?(?:\d|\\frac|\\sqrt)(?:[A-Za-z\d/^{}%\\]|[,.]\d)*)"
+)
+_VALUE = rf"(?:{_AMOUNT}|(?-i:\([A-J]\)|\b[B-HJ]\b|\b[AI]\b(?! (?!or |and )[a-z])))"
+_FILLER = (
+    r"(?:[ *]+(?:be|been|equals?|to|exactly|really|that|whether|if|it|it's|is|the|final|correct"
+    r"|answer|option|x|=)(?![\w'])){0,6}[ *:]*"
+)
+_NOT = r"(?:\bnot|n['’]t|\bcannot|\bnever|\bneither|\bnor|\bno longer|\bunlikely|\bdifferent from)"
+_DENIAL = re.compile(
+    rf"(?:(?:\b(?:answer|result)(?: [a-z]+){{0,2}}?|\bit(?: is|'s)(?: [a-z]+ly)?)[ *:]*{_NOT}"
+    rf"|{_NOT} (?:think|believe|sure|know)|\bI doubt|答案不是|(?:,|####) not(?= \W*boxed))"
+    rf"{_FILLER}(?P<before>{_VALUE})"
+    # A question may ask which statement is wrong, so a letter or `Step 3` can be a right answer.
+    rf"|(?:^|(?<=[.,] )|(?<=but )|(?<=so ))(?=\S*\d)(?P<wrong>{_AMOUNT}) is (?:wrong|incorrect)"
+    rf"|(?P<after>{_VALUE}) (?:is not|isn't|cannot be) the (?:correct |right |final )?answer",
+    re.IGNORECASE | re.MULTILINE,
+)
+_BOUND = r"(?:more|less|greater|fewer|larger|smaller|bigger|higher|lower) than(?: or equal to)?"
+_ANY_BOUND = rf"(?:{_BOUND}|at least|at most|above|below|over|under)"
+_SET_ASIDE = re.compile(
+    rf"(?:{_NOT}|{_BOUND}|(?:other|rather) than|anything but|except|instead of|不是|不等于|不为)"
+    rf"{_FILLER}{_VALUE}",
+    re.IGNORECASE,
+)
+_QUALIFIED = re.compile(
+    rf"(?:not|{_ANY_BOUND}) {_AMOUNT}|{_AMOUNT} or (?:more|less|fewer)", re.IGNORECASE
+)
+_ONLY_A_BOUND = re.compile(
+    rf"(?:answer is:?|answer:|####) (?:{_ANY_BOUND} {_AMOUNT}|one of [^.]*)", re.IGNORECASE
+)
+_SECOND_THOUGHT = re.compile(
+    r"\b(?:wait|actually|oops|sorry)[,.!]|(?P<regrets>(?<=[.,!?] )no[,.!]|\bno wait\b|scratch that"
+    r"|\b(?:that|this|which)(?:'s| is| was) (?:wrong|incorrect|not right|not correct)|不对[,.!])",
+    re.IGNORECASE,
+)
+_CANDIDATE = rf"(?:{_VALUE}|\b(?:yes|no(?! [a-z])|true|false)\b)"
+_ALTERNATIVES = re.compile(
+    rf"(?P<range>between )?(?P<first>{_CANDIDATE})\**(?P<noun> (?!or\b|and\b)[a-z]+)?[,.]? \(?"
+    r"(?(range)and|(?:or|(?P<joined>to|and)))"
+    r"(?P<unsure>,? (?:maybe|perhaps|possibly|else|it (?:is|(?:could|might|may) be)),?)*"
+    # With another unit after it, the second value says the first again.
+    rf" \**(?=(?P<second>{_CANDIDATE}|(?:more|less|fewer)\b)(?(noun)(?(joined)|(?P=noun))))",
+    re.IGNORECASE,
+)
+_JOINT = re.compile(r",? ?\b(?:and|or)\b|[,;](?= *\Z| *\w+ ?[=:] *\Z)")
+_OPENS_WITH_A_CONDITION = re.compile(r"(?i:after|at|by|for|if|in|of|on|when|with)\b")
+_NOUN = re.compile(r"\b(?!(?:is|are|was|were|of|the|equals?)\b)([a-z]+?)s?\b")
+
+
+def is_qualified(reference: str) -> bool:
+    """Whether it is such as `less than 5`, where the words are part of the answer."""
+    return len(reference.split()) < 8 and bool(_QUALIFIED.match(reference))
+
+
+def without_denials(text: str) -> tuple[str, list[str]]:
+    """The text without such as "the answer is not 5", and the denied values that never return."""
+    denied = []
+    for denial in _DENIAL.finditer(text):
+        value = _unboxed(denial[denial.lastgroup or 0]).strip("$")
+        later = _DENIAL.sub(" ", text[denial.end() :])
+        if not re.search(rf"(?<![\w.]){re.escape(value)}(?!\.?\d|[A-Za-z])", later):
+            denied.append(value)
+    return _DENIAL.sub(" ", text), denied
+
+
+def still_asserted(text: str) -> str:
+    """A reply that marks no answer, without the values that it takes back or only compares with."""
+    text = _ONLY_A_BOUND.split(text)[-1]
+    for thought in reversed(list(_SECOND_THOUGHT.finditer(text))):
+        before, after = text[: thought.start()], text[thought.end() :]
+        if re.search(r"\d", before) and (thought["regrets"] or re.search(r"\d", after)):
+            return _SET_ASIDE.sub(" ", after)
+    return _SET_ASIDE.sub(" ", text)
+
+
+def alternatives(text: str, start: int, end: int) -> list[list[str]]:
+    """Each pair such as "4 or 5" that has a part in the answer, which is `text[start:end]`."""
+    pairs = []
+    for match in _ALTERNATIVES.finditer(text):
+        if match.end("second") <= start or match.start() >= end:
+            continue
+        written = match["first"], match["second"]
+        pair = [_unboxed(value) for value in written]
+        shapes = {re.sub(r"\d+|\b[A-J]\b", "0", re.sub(r"[-$()]", "", value)) for value in pair}
+        # Beside a box, a value of another shape says the same again, as 0.33 does for 1/3.
+        is_repeated = "\\boxed" in "".join(written) and len(shapes) > 1 and not match["unsure"]
+        is_announced = re.search(
+            r"(?:answer is:?|answer:|####)[ *]*\Z", text[: match.start()], re.I
+        )
+        if not is_repeated and (is_announced or not match["joined"]):
+            pairs.append(pair)
+    return pairs
+
+
+def last_value(text: str) -> tuple[int, int]:
+    """Where the last number or formula is. All of the text, if it has none."""
+    return [(0, len(text)), *(match.span() for match in re.finditer(_AMOUNT, text))][-1]
+
+
+def last_sentence(text: str) -> str:
+    return re.split(r"\n|[.!?] +(?=[A-Z])", text.strip())[-1]
+
+
+def _unboxed(text: str) -> str:
+    return re.sub(_BOXED, lambda box: box[0].partition("{")[2].rpartition("}")[0], text)
+
+
+class _Item(NamedTuple):
+    value: Answer
+    noun_after: str = ""
+    noun_before: str = ""
+
+
+def _items_in(sentence: str) -> list[_Item]:
+    """The values of "3 apples and 4 pears" or "2 hours 30 minutes". Empty if it is no list."""
+    parts = re.split(f"({_AMOUNT})", unstyled(_unboxed(sentence)))
+    values, gaps = parts[1::2], [gap.lower() for gap in parts[::2]]
+    if len(values) < 2 or re.search(r"[(\[{^_+*/<>\\]", "".join(gaps)):
+        return []
+    before, after = [gaps[0]], []
+    for gap in gaps[1:-1]:
+        sides = _JOINT.split(gap, maxsplit=1)
+        is_joined = len(sides) > 1 and not (_OPENS_WITH_A_CONDITION.match(gaps[0]) and "," in gap)
+        if not (is_joined or gap in (" to ", " remainder ") or _unit_in(gap) == gap.strip() != ""):
+            return []
+        after.append(sides[0])
+        before.append("".join(sides[1:]))
+    return [
+        _Item(
+            read_formula(f"{value} {_unit_in(following)}"),
+            "".join(_NOUN.findall(following)[:1]),
+            "".join(_NOUN.findall(leading)[-1:]),
+        )
+        for value, leading, following in zip(values, before, [*after, gaps[-1]], strict=True)
+    ]
+
+
+def _unit_in(words: str) -> str:
+    """The unit that they start with, if any."""
+    word = "".join(words.split()[:1]).rstrip(".")
+    quantity = read_quantity(f"1 {word}")
+    return word if quantity and quantity.unit and word != "in" else ""
+
+
+@dataclass(frozen=True)
+class ProseList(AnswerParts):
+    """A reference that lists values in words. Without a noun for each, any order is right."""
+
+    items: tuple[Answer, ...]
+    nouns: tuple[str, ...]
+    has_or: bool
+
+    @classmethod
+    def read(cls, sentence: str) -> Self | None:
+        has_words = re.search(
+            r"(?<!\\)\b(?!and)[A-Za-z]{3}", re.sub(_AMOUNT, "", unstyled(sentence))
+        )
+        items = _items_in(sentence) if has_words else []
+        if not items:
+            return None
+        values, after, before = zip(*items, strict=True)
+        distinct = (each for each in (after, before) if len({*each} - {""}) == len(items))
+        return cls(values, next(distinct, ()), " or " in sentence)
+
+    def is_listed_in(self, text: str) -> bool:
+        return len(_items_in(text)) == len(self.items)
+
+    def given_in(self, text: str) -> bool:
+        plain = (_Item(read_formula(item)) for item in items_of(text, len(self.items)))
+        given = _items_in(text) or list(plain)
+        if len(given) != len(self.items) or (" or " in text and not self.has_or):
+            return False
+        if not self.nouns:
+            agreeing = [[agree(ours, theirs.value) for theirs in given] for ours in self.items]
+            return all(map(any, agreeing)) and all(map(any, zip(*agreeing, strict=True)))
+        by_place = {
+            next((self.nouns.index(noun) for noun in nouns if noun in self.nouns), place): value
+            for place, (value, *nouns) in enumerate(given)
+        }
+        return len(by_place) == len(given) and all(
+            agree(self.items[place], value) for place, value in by_place.items()
+        )
