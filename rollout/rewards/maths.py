@@ -118,7 +118,8 @@ class Math(Section, BuiltInReward, frozen=True):
         if isinstance(answer, str) and is_qualified(answer):
             said = unstyled(_marked(text) or _conclusion(text))
             return float(said.rstrip(".").casefold() == answer.rstrip(". ").casefold())
-        if not (re.search(r"\d", text) or getattr(expected, "words", "")):
+        expects_words = isinstance(expected, Answer) and bool(expected.words)
+        if not (expects_words or re.search(r"\d", text)):
             text = in_figures(text[-_MAX_UNMARKED:]) if _marked(text) is None else text
         ending, denied = without_denials(text[-_MAX_UNMARKED:])
         text = text[:-_MAX_UNMARKED] + ending

@@ -155,23 +155,36 @@ $(-\infty, 0) \cup(1,+\infty)$ | [[(-∞,0)∪(1,+∞)]] | [[(1, +\infty)]]
 5 | - | The answer is 5 or maybe 6. ; The answer is 5 (or 6). ; It is 4 cats or 5 cats
 5 | Of 4 or 6 ways, we keep 5. ; Between 1 and 9 there are 5. | It is between 4 and 5.
 5 | - | -
-5 | - | The answer is between 5 and 6. ; The answer is 5 to 6. ; It is $4$ or $5$. ; It is four or five.
+5 | - | The answer is between 5 and 6.
+5 | - | The answer is 5 to 6.
+5 | - | It is $4$ or $5$.
+5 | - | It is four or five.
 5 | There are 5. ; The answer is 5, and it took 3 steps. | The answer is greater than 5.
 5 | - | The answer is at least 5. ; It is less than 5. ; The answer is anything but 5
 5 | - | The answer is > 5
 5 | [[5]] or, in words, five ; [[5]] or [[5.0]] | The answer is not [[5]]. ; [[5]] is wrong.
 5 | - | -
-5 | - | [[4]] or maybe [[5]] ; [[5]] or 6 ; 4 or [[5]] ; [[\text{not } 5]] ; [[x \neq 5]] ; [[\neq 5]]
+5 | - | [[4]] or maybe [[5]]
+5 | - | [[5]] or 6
+5 | - | 4 or [[5]]
+5 | - | [[\text{not } 5]]
+5 | - | [[x \neq 5]]
+5 | - | [[\neq 5]]
 5 | - | [[>5]]
 5 | #### 5 apples | #### not 5 ; #### 5 or maybe 6 ; #### 5 apples or 6 apples
 5 | - | -
-5 | - | <answer>not 5</answer> ; [[5 \text{ or } 6]] ; [[\text{at least } 5]] ; [[5 \text{ or more}]]
+5 | - | <answer>not 5</answer>
+5 | - | [[5 \text{ or } 6]]
+5 | - | [[\text{at least } 5]]
+5 | - | [[5 \text{ or more}]]
 5 | So we get 5. Is that clear? | The answer is 5 or more. ; It is neither 4 nor 5.
 5 | - | The answer is 5 apples and 4 pears. ; The answer is 5, 6 or 7. ; The answer is 4/5
 5 | - | I am not sure whether it is 5 ; The answer is 4, or perhaps 5
 B | The answer is not A. The answer is B. | The answer is not B. ; The answer is not (B).
 B | - | -
-B | - | I don't think the answer is B. ; The answer is B or maybe C. ; The answer is B, or possibly (C).
+B | - | I don't think the answer is B.
+B | - | The answer is B or maybe C.
+B | - | The answer is B, or possibly (C).
 B | - | Option B is not correct. ; The answer is not [[B]]
 Yes | Yes, it is. | The answer is not yes. ; Yes, or maybe no. ; Maybe yes, maybe no
 \frac{1}{2} | It is $\frac{1}{2}$, not $\frac{1}{3}$. ; It is 0.5 or 1/2. | It is not $\frac{1}{2}$.
