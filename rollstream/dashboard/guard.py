@@ -53,7 +53,8 @@ class Guard:
     def _is_our_user(self, request: web.Request) -> bool:
         # Another site could point its own name at this address, and have the browser read the run.
         try:
-            is_other_name = is_from_web_page({"host": request.url.authority}, self._host)
+            host = request.url.host_subcomponent or ""
         except ValueError:
             return False
+        is_other_name = is_from_web_page({"host": host}, self._host)
         return self._knows_users and not is_other_name and is_from_our_user(request)
