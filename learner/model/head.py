@@ -20,6 +20,8 @@ from rollstream.learner.packing import Masks
 
 # Logits in a chunk: enough to keep a matrix product busy on each kind of device.
 CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**23}
+# More tokens than this gain a CPU's products nothing, and push the softmax out of its cache.
+CPU_CHUNK_TOKENS = 256
 # Derivatives that wait for the backward pass. On a GPU, those of 8,192 tokens of a vocabulary of
 # 160,000 in bfloat16. Beyond this, a chunk's are computed again, so that memory stays bounded.
 KEPT_BYTES = {"cuda": 5 * 2**29, "cpu": 2**29}
@@ -215,6 +217,8 @@ def _kind(weight: Tensor) -> str:
 
 def _chunks(tokens: int, weight: Tensor) -> Iterator[slice]:
     count = min(-(-tokens * len(weight) // CHUNK_LOGITS[_kind(weight)]), tokens)
+    if weight.is_cpu:
+        count = max(count, -(-tokens // CPU_CHUNK_TOKENS))
     ends = [tokens * (i + 1) // count for i in range(count)]
     return (slice(a, b) for a, b in pairwise([0, *ends]))
 

@@ -12,6 +12,8 @@ from torch import Tensor
 
 # Below this many multiplications, a call to oneDNN costs more than it saves.
 SMALLEST_PRODUCT = 2**21
+# From this many weights on, it is faster even for the few rows of a decoding step.
+SMALLEST_WEIGHT = 2**17
 # Rows of a product that is only added to a sum, and so can stay in the processor's cache.
 BLOCK_ROWS = 2048
 
@@ -30,9 +32,12 @@ def use_onednn() -> torch.library.Library:
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, of two matrices."""
-    if _suits_onednn(left, right):
-        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-    return torch.mm(left, right, out=left.new_empty(0))
+    if not _suits_onednn(left, right):
+        return torch.mm(left, right, out=left.new_empty(0))
+    # A transposed left factor, as in a weight's gradient, is copied first. So copy the smaller.
+    if left.T.is_contiguous() and right.numel() + len(left) * right.shape[1] < left.numel():
+        return _linear(right.T, left).T.contiguous()
+    return _linear(left, right.T)
 
 
 def add_matmul(
@@ -46,10 +51,15 @@ def add_matmul(
     return total
 
 
+def _linear(rows: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+
+
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return (
         left.dtype == right.dtype == torch.float32
-        and left.numel() * right.shape[-1] >= SMALLEST_PRODUCT
+        and left.numel() > 0
+        and (right.numel() >= SMALLEST_WEIGHT or len(left) * right.numel() >= SMALLEST_PRODUCT)
         # oneDNN has no fast kernel for other strides.
         and (right.is_contiguous() or right.T.is_contiguous())
     )
