@@ -41,11 +41,11 @@ class Escaper:
     ) -> None:
         """`of_replies` are those of the control `tokens` that the assistant itself may write."""
         reading = _Reading(normaliser)
-        self._anywhere = _Finder({*tokens, *markers}, reading)
-        self._in_part = _Finder({*tokens, *markers}, reading, cut_words=True)
-        self._tokens = _Finder(tokens, reading)
-        self._in_reply = _Finder(set(tokens) - set(of_replies), reading)
-        self._markers = _Finder(markers, reading)
+        self._anywhere = _WordSearch({*tokens, *markers}, reading)
+        self._in_part = _WordSearch({*tokens, *markers}, reading, cut_words=True)
+        self._tokens = _WordSearch(tokens, reading)
+        self._in_reply = _WordSearch(set(tokens) - set(of_replies), reading)
+        self._markers = _WordSearch(markers, reading)
 
     def message(self, message: Message) -> Message:
         """A reply keeps its markers, since it is trained and continued as it was written."""
@@ -60,7 +60,7 @@ class Escaper:
         """Escapes every string and key in the value, at any depth. Doing so twice adds nothing."""
         return self._escaped(value, self._anywhere) if self._anywhere.may_be_in(value) else value
 
-    def _escaped(self, value: Any, finder: "_Finder") -> Any:
+    def _escaped(self, value: Any, finder: "_WordSearch") -> Any:
         if isinstance(value, str):
             return finder.marked(value)
         if isinstance(value, dict):
@@ -136,7 +136,7 @@ def _plainest(text: str) -> str:
     return unicodedata.normalize("NFKD", text).lower()
 
 
-class _Finder:
+class _WordSearch:
     """Finds words in a text as the tokenizer reads it, and those that the text's end cuts off.
 
     A cut word that begins with a letter counts only with `cut_words`, since the role `user` must

@@ -16,7 +16,7 @@ import msgspec
 import tomli_w
 from msgspec.structs import replace
 
-from rollstream.common.free_form import first_not_saved, withheld
+from rollstream.common.free_form import Tables, first_not_saved, withheld
 from rollstream.common.imports import allow_imports_from
 from rollstream.common.text import remember_secrets, without_secrets
 from rollstream.schemas.config import SETTINGS, Config
@@ -42,7 +42,6 @@ _PATTERNS_IN_WORDS = {
     "teacher.url": "a URL that starts with http:// or https://",
 }
 
-Tables = dict[str, Any]
 Key = tuple[str, ...]
 """The names that lead through the tables to one value, such as `("learner", "lr")`."""
 
