@@ -1,8 +1,12 @@
-"""Settings of a whole process, for one that keeps thousands of requests in flight."""
+"""Settings of a whole process: its limits, its garbage collector and its priority."""
 
 import gc
+import os
 import resource
 from contextlib import suppress
+from pathlib import Path
+
+NICENESS_VARIABLE = "ROLLSTREAM_NICENESS"
 
 
 def allow_many_connections() -> None:
@@ -16,3 +20,13 @@ def allow_many_connections() -> None:
 def collect_less_often() -> None:
     """Runs the garbage collector less often. By default it is a fifth of importing torch."""
     gc.set_threshold(50_000, 20, 20)
+
+
+def give_way() -> None:
+    """Lowers this process's priority, if its supervisor asks for that and the system allows it."""
+    if niceness := os.getenv(NICENESS_VARIABLE):
+        with suppress(OSError):
+            # The group, since for a process Linux would change only one of its threads.
+            os.setpriority(os.PRIO_PGRP, 0, int(niceness))
+            # Linux may divide the time among sessions first, and each child has its own.
+            Path("/proc/self/autogroup").write_text(niceness)

@@ -1,20 +1,20 @@
 """How the learner and the servers share a machine's cores.
 
-Without GPUs, each side has threads for all cores, and so takes what the other leaves. The learner
-goes first. A decoding step costs a server much the same for one sequence as for twenty, so a server
-that holds back until its replies are needed has fuller batches, and takes fewer steps for them.
+Without GPUs, each side has threads for all cores, and so takes what the other leaves. The servers
+go first. Their many small operations leave gaps, which the learner's large ones fill well. The
+other way round, every small operation would wait for a thread that has lost its core.
 """
 
 import os
 import sys
-from contextlib import suppress
-from pathlib import Path
 
+from rollstream.common.tuning import NICENESS_VARIABLE
 from rollstream.planner import Placement
 
-SERVER_NICENESS = 10
+LEARNER_NICENESS = 10
 # Threads that outnumber the cores would otherwise spin against each other, at ten times the cost.
-SLEEPING_THREADS = {"OMP_WAIT_POLICY": "PASSIVE"}
+# Waking one takes longer than a decoding step's operations, so it first spins for some 50 µs.
+SLEEPING_THREADS = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "2000"}
 # glibc would otherwise give a step's tensors back to the system, and fault them in again.
 KEPT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TOP_PAD_": str(2**28)}
 
@@ -32,15 +32,8 @@ def variables(placement: Placement, name: str, on_gpu: bool, cores: int) -> dict
     if on_gpu:
         return _threads(cores // (ranks + servers + 1))
     peers = ranks if name == "learner" else servers * (config.inference.tensor_parallel or 1)
-    return _threads(cores // peers) | SLEEPING_THREADS | KEPT_MEMORY
-
-
-def give_way(process_group: int) -> None:
-    """Lowers the priority of these processes. Where the system refuses, they run as before."""
-    with suppress(OSError):
-        os.setpriority(os.PRIO_PGRP, process_group, SERVER_NICENESS)
-        # Linux may divide the time among sessions first, and each child has a session of its own.
-        Path(f"/proc/{process_group}/autogroup").write_text(str(SERVER_NICENESS))
+    priority = {NICENESS_VARIABLE: str(LEARNER_NICENESS)} if name == "learner" and servers else {}
+    return _threads(cores // peers) | SLEEPING_THREADS | KEPT_MEMORY | priority
 
 
 def _threads(count: int) -> dict[str, str]:

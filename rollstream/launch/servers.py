@@ -16,7 +16,6 @@ from pathlib import Path
 import aiohttp
 
 from rollstream.common.network import address_towards
-from rollstream.launch.cores import give_way
 from rollstream.learner.sync import transport_of
 from rollstream.pipeline.registry import Registry
 from rollstream.pipeline.store import Store
@@ -88,8 +87,6 @@ class InferenceServer(Service):
             await self._until_healthy(control, self.config.inference.start_timeout)
             await self._refuse_unguarded(http)
             self._was_ever_healthy = True
-            if not self.replica.gpus:
-                give_way(child.pid)
             await self._forget_predecessor(registry)
             process.url, process.secret, process.note = self.url, self.secret, ""
             await self.heartbeat.beat()

@@ -19,7 +19,10 @@ LAYOUTS = {
     "repeated": lambda rows, columns: integers(1, columns).expand(rows, columns),
     "offset": lambda rows, columns: integers(rows + 3, columns)[3:],
 }
-SHAPES = [(0, 64, 64), (3, 5, 7), (1, 64, 2**15), (2048, 1, 1024), (BLOCK_ROWS + 9, 33, 65)]
+SHAPES = [
+    *((0, 64, 64), (0, 64, 2**11), (3, 5, 7), (1, 64, 2**11), (2048, 1, 1024)),
+    *((BLOCK_ROWS + 9, 33, 65), (1024, 128, 16)),
+]
 
 TRAIN_A_LAYER = """
 import torch

@@ -4,6 +4,7 @@ import asyncio
 import os
 from contextlib import aclosing
 
+from rollstream.common.tuning import give_way
 from rollstream.learner.schedule import learning_rate
 from rollstream.pipeline.store import Store
 from rollstream.processes.process import Heartbeat, background, join, on_ctrl_c, race
@@ -36,17 +37,24 @@ async def main(config: Config) -> None:
         heartbeat.process.gpus = [int(index) for index in devices if index.isdigit()]
         async with background(heartbeat.run()):
             if not is_first_rank():
-                return await (await LearnerService.start(config)).follow()
+                return await (await _start(config)).follow()
             stop = on_ctrl_c()
             async with only_one(config.run_folder, "learner"):
                 await _lead(config, store, Stopwatch(heartbeat.process), stop)
+
+
+async def _start(config: Config) -> LearnerService:
+    service = await LearnerService.start(config)
+    # Only now, since the servers have nothing to do until the model is loaded.
+    give_way()
+    return service
 
 
 async def _lead(config: Config, store: Store, watch: Stopwatch, stop: asyncio.Event) -> None:
     with watch.doing(Activity.LOADING):
         progress = Progress(config, "train")
         queue = await take_over(config, progress, store)
-        service = await race(LearnerService.start(config), stop.wait())
+        service = await race(_start(config), stop.wait())
     if stop.is_set():
         return
     progress.note_base_weights(config)

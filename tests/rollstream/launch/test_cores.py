@@ -21,13 +21,13 @@ def test_each_side_divides_all_cores_among_its_processes(ranks, servers, threads
     assert tuple(side["OMP_NUM_THREADS"] for side in sides) == threads
 
 
-def test_server_gives_way_to_the_learner_and_no_thread_spins(tiny_run):
+def test_learner_gives_way_to_the_server_and_idle_threads_sleep(tiny_run):
     run = tiny_run()
     run.start()
     run.wait_for_step(1)
     server, learner = (psutil.Process(*run.pids(role)) for role in ("server", "learner"))
-    assert {os.getpriority(os.PRIO_PROCESS, thread.id) for thread in server.threads()} == {10}
-    assert learner.nice() == psutil.Process().nice()
-    if (group := Path(f"/proc/{server.pid}/autogroup")).exists():
+    assert {os.getpriority(os.PRIO_PROCESS, thread.id) for thread in learner.threads()} == {10}
+    assert server.nice() == psutil.Process().nice()
+    if (group := Path(f"/proc/{learner.pid}/autogroup")).exists():
         assert group.read_text().endswith("nice 10\n")
     assert {each.environ()["OMP_WAIT_POLICY"] for each in (server, learner)} == {"PASSIVE"}
