@@ -13,6 +13,7 @@ from rollstream.embedded.attention import Cache, CachedPrompt, NewTokens
 from rollstream.embedded.model import Model
 from rollstream.embedded.protocol import PauseMode, RequestError
 from rollstream.embedded.sampling import Sequence, sample
+from rollstream.embedded.threads import ThreadCount
 from rollstream.embedded.weights import WeightLoader
 
 # A step admits no more once it has this many prompt tokens, so a pause never waits long.
@@ -157,6 +158,7 @@ class Engine:
         return result
 
     def run(self) -> None:
+        threads = ThreadCount()
         while True:
             while not (self._can_step() and self._commands.empty()):
                 command, result = self._commands.get()
@@ -165,6 +167,7 @@ class Engine:
                 except Exception as error:
                     result.set_exception(error)
                 self._report_drained()
+            threads.adjust()
             self.scheduler.step(self.weights.version)
             self._report_drained()
 
