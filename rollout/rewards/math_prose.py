@@ -20,7 +20,7 @@ _AMOUNT = (
     rf"(?>{_BOXED}|\$[^$\s](?:[^$\n]{{0,80}}[^$\s])?\$(?!\d)|\\\(.{{1,80}}?\\\)"
     r"|(?<![A-Za-z\d_.^])-?(?:\\?\$)?(?:\d|\\frac|\\sqrt)(?:[A-Za-z\d/^{}%\\]|[,.]\d)*)"
 )
-_VALUE = rf"(?:{_AMOUNT}|(?-i:\([A-J]\)|\b[B-HJ]\b|\b[AI]\b(?! (?!or |and )[a-z])))"
+_VALUE = rf"(?:{_AMOUNT}|(?-i:\([A-J]\)|\b[B-HJ]\b|\b[AI]\b(?!['’]| (?!or |and )[a-z])))"
 _FILLER = (
     r"(?:[ *]+(?:be|been|equals?|to|exactly|really|that|whether|if|it|it's|is|the|final|correct"
     r"|answer|option|x|=)(?![\w'])){0,6}[ *:]*"
@@ -32,25 +32,34 @@ _DENIAL = re.compile(
     rf"{_FILLER}(?P<before>{_VALUE})"
     # A question may ask which statement is wrong, so a letter or `Step 3` can be a right answer.
     rf"|(?:^|(?<=[.,] )|(?<=but )|(?<=so ))(?=\S*\d)(?P<wrong>{_AMOUNT}) is (?:wrong|incorrect)"
+    rf"|(?P<rejected>{_AMOUNT}),? which (?:is|was) (?:wrong|incorrect|not right|not correct)"
     rf"|(?P<after>{_VALUE}) (?:is not|isn't|cannot be) the (?:correct |right |final )?answer",
     re.IGNORECASE | re.MULTILINE,
 )
+# Around a denial, these make it a step of an argument, or one of another value.
+_SUPPOSES = re.compile(r"\b(?:if|unless|when|suppose|since|because|as|for)\b[^.!?\n]*\Z", re.I)
+_GOES_ON = re.compile(r"\?|['’]s| ?[-+*/\u00d7] ?\d| (?:if|unless|when|for|or more|or less)\b")
+_ANSWERS = re.compile(r"\\boxed|####|answer(?: is|:) *\S*\d", re.IGNORECASE)
 _BOUND = r"(?:more|less|greater|fewer|larger|smaller|bigger|higher|lower) than(?: or equal to)?"
 _ANY_BOUND = rf"(?:{_BOUND}|at least|at most|above|below|over|under)"
 _SET_ASIDE = re.compile(
-    rf"(?:{_NOT}|{_BOUND}|(?:other|rather) than|anything but|except|instead of|不是|不等于|不为)"
-    rf"{_FILLER}{_VALUE}",
+    rf"(?:{_NOT}|(?<!no ){_BOUND}|(?:other|rather) than|anything but|except|instead of"
+    rf"|不是|不等于|不为){_FILLER}{_VALUE}",
     re.IGNORECASE,
 )
 _QUALIFIED = re.compile(
     rf"(?:not|{_ANY_BOUND}) {_AMOUNT}|{_AMOUNT} or (?:more|less|fewer)", re.IGNORECASE
 )
 _ONLY_A_BOUND = re.compile(
-    rf"(?:answer is:?|answer:|####) (?:{_ANY_BOUND} {_AMOUNT}|one of [^.]*)", re.IGNORECASE
+    # "At least 4 buses" is how one answers a question for the fewest.
+    rf"(?:answer is:?|answer:|####) (?!at (?:least|most) {_AMOUNT} [a-z])"
+    rf"(?:{_ANY_BOUND} {_AMOUNT}|one of [^.]*)",
+    re.IGNORECASE,
 )
 _SECOND_THOUGHT = re.compile(
-    r"\b(?:wait|actually|oops|sorry)[,.!]|(?P<regrets>(?<=[.,!?] )no[,.!]|\bno wait\b|scratch that"
-    r"|\b(?:that|this|which)(?:'s| is| was) (?:wrong|incorrect|not right|not correct)|不对[,.!])",
+    r"\b(?:wait|actually|oops|sorry)[,.!]|(?P<regrets>(?<=[.,!?] )(?<![a-z]\? )no[,.!]"
+    r"|\bno wait\b|scratch that"
+    r"|\b(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not right|not correct)|不对[,.!])",
     re.IGNORECASE,
 )
 _CANDIDATE = rf"(?:{_VALUE}|\b(?:yes|no(?! [a-z])|true|false)\b)"
@@ -62,6 +71,8 @@ _ALTERNATIVES = re.compile(
     rf" \**(?=(?P<second>{_CANDIDATE}|(?:more|less|fewer)\b)(?(noun)(?(joined)|(?P=noun))))",
     re.IGNORECASE,
 )
+# After "5 and 3" or "5 to 2", these show that the second value is no answer.
+_OF_ITS_OWN = re.compile(r" (?:is|was|does|fails|decimal|sig|[ds]\.? ?[pf]\b)(?! (?:also|too)\b)")
 _JOINT = re.compile(r",? ?\b(?:and|or)\b|[,;](?= *\Z| *\w+ ?[=:] *\Z)")
 _OPENS_WITH_A_CONDITION = re.compile(r"(?i:after|at|by|for|if|in|of|on|when|with)\b")
 _NOUN = re.compile(r"\b(?!(?:is|are|was|were|of|the|equals?)\b)([a-z]+?)s?\b")
@@ -78,7 +89,9 @@ def without_denials(text: str) -> tuple[str, list[str]]:
     for denial in _DENIAL.finditer(text):
         value = _unboxed(denial[denial.lastgroup or 0]).strip("$")
         later = _DENIAL.sub(" ", text[denial.end() :])
-        if not re.search(rf"(?<![\w.]){re.escape(value)}(?!\.?\d|[A-Za-z])", later):
+        returns = re.search(rf"(?<![\w.]){re.escape(value)}(?!\.?\d|[A-Za-z])", later)
+        is_aside = _SUPPOSES.search(text, 0, denial.start()) or _GOES_ON.match(text, denial.end())
+        if not (returns or is_aside or _ANSWERS.search(later)):
             denied.append(value)
     return _DENIAL.sub(" ", text), denied
 
@@ -107,7 +120,16 @@ def alternatives(text: str, start: int, end: int) -> list[list[str]]:
         is_announced = re.search(
             r"(?:answer is:?|answer:|####)[ *]*\Z", text[: match.start()], re.I
         )
-        if not is_repeated and (is_announced or not match["joined"]):
+        rest = text[match.end("second") :]
+        if match["joined"]:
+            is_offered = is_announced and not _OF_ITS_OWN.match(rest)
+        else:
+            # As in "$5, or 500 cents".
+            is_converted = re.search(r"(?:, |\()or $", match[0]) and not match["noun"]
+            is_offered = not (
+                is_converted and (_unit_in(rest.replace(")", " ")) or rest.startswith(" dozen"))
+            )
+        if is_offered and not is_repeated:
             pairs.append(pair)
     return pairs
 

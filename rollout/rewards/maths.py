@@ -64,8 +64,9 @@ _LETTER = re.compile(
     r"(?:(?i:option|choice) )?"
     # After a letter in brackets, a sign begins the option's value. After a bare one, it is a sum.
     r"(?:\(?([A-Ja-j])\)(?= ?[-+])"
-    r"|(?:\(([A-Ja-j])\)|([B-HJ])\b|([AI])\b(?! (?!because|since)[a-z]))(?! ?[-+*/^=_']))"
-    r"(?!\W*(?:or|and)?\W*\b[B-HJ]\b(?! ?=)|\W*(?:or|and|[,/])\W*[AI]\b)",
+    r"|(?:\(([A-Ja-j])\)|([B-HJ])\b|([AI])\b(?! (?!because|since|and I )[a-z]))(?! ?[-+*/^=_']))"
+    r"(?:(?=,? (?:and )?I(?:['’][a-z]| (?:am|have|think|believe|hope|checked)\b))"
+    r"|(?!\W*(?:or|and)?\W*\b[B-HJ]\b(?! ?=)|\W*(?:or|and|[,/])\W*[AI]\b))",
     re.ASCII,
 )
 _SECOND_OPTION = re.compile(r"(?:\band|[-+,;/])\s*\([A-J]\)(?! [a-z]{2})|\bor\W+[A-J]\b")
@@ -136,7 +137,8 @@ def _is_doubted(expected: Answer, text: str, marked: str | None, denied: list[st
     text = text[-_MAX_UNMARKED:]
     said, after = _announced(text)
     if marked is not None:
-        start = max(text.rfind("\\boxed"), text.rfind("#### ") + len("#### "))
+        boxes = (box.start() for box in _BOX.finditer(text))
+        start = max([-1, *boxes, *(line.start(1) for line in _HASHES.finditer(text))])
         pairs = alternatives(text, start, start + 1) + alternatives(unstyled(marked), 0, 1)
     elif said:
         end = len(text) - len(after)

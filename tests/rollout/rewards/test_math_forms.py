@@ -238,6 +238,22 @@ less than 5 | The answer is less than 5. ; [[\text{less than 5}]] | 5 ; [[5]] ; 
 x \neq 5 | The answer is x ≠ 5. ; So x ≠ 5 | 5
 B | So [[B]] is incorrect. ; The answer is B, not C. | The answer is C, not B.
 B | - | B is not the answer.
+B | The answer is B and I am sure ; The answer is B, and I'm sure. | The answer is B and I.
+A | The answer is A and I am sure ; [[A]]. It is not A's fault. | The answer is A or I think C.
+5 | [[5]]. If the answer is not 5, the sum is odd. | [[5]]. Wait, it is not 5.
+5 | [[5]]. The answer is not 5 + 1 = 6. | [[5]]. But the answer is not 5, since 5 is odd. 5 is wrong
+0 | The limit is [[0]]. We could divide by x since it is never 0. | -
+3 | [[3]]. For n = 2 the result is not 3. ; [[3]]. It is not 3 for other n. | -
+\frac{1}{2} | I'm not sure it is 1/2. Let me verify. [[\frac{1}{2}]] | -
+1000 | I'm not sure it's 1,000. Yes, the answer is 1000. | I get 1000. I'm not sure it's 1,000.
+5 | The answer is [[5]] and 2 is extraneous. | The answer is 5 and 2 is also one.
+3.14 | The answer is 3.14 to 2 decimal places. ; Answer: 3.14 (to 2 d.p.) | The answer is 3.14 to 4.
+5 | So [[5]] (or 300 minutes). ; The answer is $5, or 500 cents. | The answer is 5 or 6 minutes.
+24 | The answer is [[24]], or 2 dozen. | The answer is 24, or maybe 25 minutes.
+4 | Answer: at least 4 buses ; She needs no more than 4 buses. | She needs more than 4 buses.
+12 | The total is 12. Is there any other case? No. | I get 12, which is wrong.
+12 | The answer is 12. Some would say 13, which is wrong. | -
+48 | So 48 or 24? The first: \fbox{48} ; So 48 or 24? The first. ####48 | -
 Dividing by 11, we get h = 8 | [[8]] | [[11]]
 2 | 2 | H_2O ; The answer is H_2O. ; It is H2O ; [[H_2O]] ; The answer is CO_2.
 """
