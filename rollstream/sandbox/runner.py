@@ -4,6 +4,7 @@ import atexit
 import importlib
 import marshal
 import os
+import re
 import select
 import signal
 import site
@@ -253,6 +254,8 @@ class Driver:
         ):
             # It has ended while it was idle.
             self.close()
+        if self._process and not self._settings.unsafe_no_sandbox and _used_loopback(self._pid):
+            self.close()
         if not self._process:
             with self._starting():
                 self._start()
@@ -348,6 +351,13 @@ _WITH_PYTEST: dict[tuple[Sandbox, int], Driver] = {}
 def close_idle_drivers() -> None:
     for key in [key for key in _WITH_PYTEST if key[1] == os.getpid()]:
         _WITH_PYTEST.pop(key).close()
+
+
+def _used_loopback(pid: int) -> bool:
+    """A closed connection keeps its port for a minute, and the next program may want that port."""
+    with suppress(OSError):
+        return bool(re.search(r"\blo: *[1-9]", Path(f"/proc/{pid}/net/dev").read_text()))
+    return False
 
 
 def _is_readable(fd: int, timeout: float) -> bool:

@@ -289,6 +289,15 @@ def test_under_pytest_a_reply_reaches_neither_its_own_grading_nor_the_next(code,
     assert code(looks + KNOWS, NEEDS_PYTEST) == 1
 
 
+def test_under_pytest_a_port_that_one_reply_used_is_free_for_the_next(code):
+    serves = (
+        "import socket\nserver = socket.socket()\nserver.bind(('127.0.0.1', 8123))\n"
+        "server.listen()\nclient = socket.create_connection(('127.0.0.1', 8123))\n"
+        "server.accept()[0].close()\nclient.close()\n"
+    )
+    assert [code(serves + KNOWS, NEEDS_PYTEST) for _ in range(2)] == [1, 1]
+
+
 def test_pytest_starts_once_for_many_programs_and_again_if_it_is_lost(code):
     def sandboxes():
         return {each for each in psutil.Process().children() if each.name() == "bwrap"}
