@@ -37,7 +37,8 @@ _DENIAL = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 # Around a denial, these make it a step of an argument, or one of another value.
-_SUPPOSES = re.compile(r"\b(?:if|unless|when|suppose|since|because|as|for)\b[^.!?\n]*\Z", re.I)
+_SUPPOSES = re.compile(r"\b(?:if|unless|suppose)\b[^.!?\n]*\Z", re.IGNORECASE)
+_EXPLAINS = re.compile(r"\b(?:when|since|because|as|for)\b[^.!?\n]*\Z", re.IGNORECASE)
 _GOES_ON = re.compile(r"\?|['’]s| ?[-+*/\u00d7] ?\d| (?:if|unless|when|for|or more|or less)\b")
 _ANSWERS = re.compile(r"\\boxed|####|answer(?: is|:) *\S*\d", re.IGNORECASE)
 _BOUND = r"(?:more|less|greater|fewer|larger|smaller|bigger|higher|lower) than(?: or equal to)?"
@@ -90,10 +91,15 @@ def without_denials(text: str) -> tuple[str, list[str]]:
         value = _unboxed(denial[denial.lastgroup or 0]).strip("$")
         later = _DENIAL.sub(" ", text[denial.end() :])
         returns = re.search(rf"(?<![\w.]){re.escape(value)}(?!\.?\d|[A-Za-z])", later)
-        is_aside = _SUPPOSES.search(text, 0, denial.start()) or _GOES_ON.match(text, denial.end())
-        if not (returns or is_aside or _ANSWERS.search(later)):
+        if not (returns or _is_aside(denial) or _ANSWERS.search(later)):
             denied.append(value)
     return _DENIAL.sub(" ", text), denied
+
+
+def _is_aside(denial: re.Match[str]) -> bool:
+    before, after = denial.string[: denial.start()], denial.string[denial.end() :]
+    is_a_check = "\\boxed" in before and "answer" not in denial[0] and _EXPLAINS.search(before)
+    return bool(is_a_check or _SUPPOSES.search(before) or _GOES_ON.match(after))
 
 
 def still_asserted(text: str) -> str:

@@ -241,7 +241,8 @@ B | - | B is not the answer.
 B | The answer is B and I am sure ; The answer is B, and I'm sure. | The answer is B and I.
 A | The answer is A and I am sure ; [[A]]. It is not A's fault. | The answer is A or I think C.
 5 | [[5]]. If the answer is not 5, the sum is odd. | [[5]]. Wait, it is not 5.
-5 | [[5]]. The answer is not 5 + 1 = 6. | [[5]]. But the answer is not 5, since 5 is odd. 5 is wrong
+5 | [[5]]. The answer is not 5 + 1 = 6. | [[5]]. Since that is odd, the answer is not 5.
+5 | - | I get 5. Since that is odd, it is not 5.
 0 | The limit is [[0]]. We could divide by x since it is never 0. | -
 3 | [[3]]. For n = 2 the result is not 3. ; [[3]]. It is not 3 for other n. | -
 \frac{1}{2} | I'm not sure it is 1/2. Let me verify. [[\frac{1}{2}]] | -
