@@ -148,13 +148,14 @@ services:
     <<: *role
     command: [rollstream, dashboard, *config, --host, 0.0.0.0, --port, "8400"]
     ports: ["127.0.0.1:${DASHBOARD_PORT:-8400}:8400"]
+    # The check has no token, so a refusal also shows that the dashboard is up.
     healthcheck:
       <<: *health
       test:
         - CMD
         - python3
         - -Ic
-        - import http.client as h; c = h.HTTPConnection("127.0.0.1:8400"); c.request("GET", "/"); assert c.getresponse().status == 403
+        - import http.client as h; c = h.HTTPConnection("127.0.0.1:8400"); c.request("GET", "/"); assert c.getresponse().status in (200, 403)
 
   # For `docker compose up -d tinker`, in place of the training services. See docs/tinker.md.
   tinker:
