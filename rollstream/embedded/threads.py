@@ -18,7 +18,7 @@ LIGHT_USE = 0.25
 
 
 class ThreadCount:
-    """Keeps a thread for each core that others leave idle, and at least half of those at first."""
+    """Uses a thread for each core that others leave idle, but at least half of its threads."""
 
     def __init__(self) -> None:
         self._most = torch.get_num_threads()

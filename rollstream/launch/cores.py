@@ -13,7 +13,7 @@ from rollstream.planner import Placement
 
 LEARNER_NICENESS = 10
 # Threads that outnumber the cores would otherwise spin against each other, at ten times the cost.
-# Waking one takes longer than a decoding step's operations, so it first spins for some 50 µs.
+# Waking one takes longer than a decoding step's operations, so it first spins briefly.
 SLEEPING_THREADS = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "2000"}
 # glibc would otherwise give a step's tensors back to the system, and fault them in again.
 KEPT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TOP_PAD_": str(2**28)}
