@@ -17,6 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rollstream.common import stats
+from rollstream.common.disk import flush_files
 from rollstream.common.media import save_images
 from rollstream.pipeline.blobs import detach
 from rollstream.pipeline.sources import image_settings, read_rows
@@ -93,9 +94,9 @@ class Evaluation:
                 stats.add(entry.stats)
             except TaskError as error:
                 entry = failure_of(task, error)
-            self.journal.add(self._result(number, entry))
+            self.journal.add(await self._result(number, entry))
 
-    def _result(self, number: int, entry: Group | Failure) -> Result:
+    async def _result(self, number: int, entry: Group | Failure) -> Result:
         result = Result(number, entry.row.source)
         if isinstance(entry, Failure):
             result.reason = entry.reason
@@ -107,9 +108,9 @@ class Evaluation:
         detail = self.config.run.save_rollouts
         if detail != "off":
             of_episodes = detach(entry) if isinstance(entry, Group) else {}
-            save_images(
-                self.config.run_folder.images, (self.rows[number].images or {}) | of_episodes
-            )
+            if images := (self.rows[number].images or {}) | of_episodes:
+                files = save_images(self.config.run_folder.images, images)
+                await asyncio.to_thread(flush_files, files)
             lines = rollout_lines(
                 "failed" if result.reason else "held_out", entry, self.step, detail
             )

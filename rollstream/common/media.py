@@ -119,16 +119,20 @@ def data_url(data: bytes) -> str:
     return f"data:image/{kind_of_file(data)};base64,{base64.b64encode(data).decode()}"
 
 
-def save_images(folder: Path, images: Mapping[str, bytes]) -> None:
-    """Writes each image that the folder lacks to a file that is named by its hash."""
+def save_images(folder: Path, images: Mapping[str, bytes]) -> list[Path]:
+    """Writes each image to a file that is named by its hash, and returns the files."""
+    files = []
     for image_hash, data in images.items():
         file = folder / f"{image_hash}.{kind_of_file(data)}"
-        if not file.exists():
+        files.append(file)
+        # A loss of power may have left the name without the contents.
+        if not file.exists() or file.read_bytes() != data:
             folder.mkdir(parents=True, exist_ok=True)
             # The evaluator and two of the learner's threads may write one image at the same time.
             partial = file.with_suffix(f".{uuid.uuid4().hex}")
             partial.write_bytes(data)
             partial.replace(file)
+    return files
 
 
 def _read(place: str, folder: Path | None) -> bytes:

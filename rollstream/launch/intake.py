@@ -10,6 +10,7 @@ from typing import BinaryIO, cast
 
 from tqdm import tqdm
 
+from rollstream.common.disk import flush_to_disk
 from rollstream.launch.local_redis import any_redis, live_url, make_durable
 from rollstream.pipeline.spool import IdScheme, Spool
 from rollstream.pipeline.steering import Steering
@@ -102,7 +103,9 @@ def keep_in_inbox(run: RunFolder, spool: Spool, epochs: int) -> None:
     with partial.open("wb") as file:
         spool.file.seek(0)
         shutil.copyfileobj(spool.file, file)
+    flush_to_disk(partial)
     partial.rename(path)
+    flush_to_disk(run.inbox)
 
 
 async def restore_inbox(config: Config, store: Store) -> None:

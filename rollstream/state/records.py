@@ -16,7 +16,7 @@ from typing import Any, get_args
 import msgspec
 
 from rollstream.common import stats
-from rollstream.common.disk import flush_to_disk
+from rollstream.common.disk import flush_files, flush_to_disk
 from rollstream.common.media import save_images
 from rollstream.pipeline.log import GroupBatch, Outcome
 from rollstream.pipeline.sources import source_name
@@ -77,6 +77,7 @@ class Records:
 
     def __init__(self, run: RunFolder) -> None:
         self.run = run
+        self._unflushed_images: set[Path] = set()
 
     def sizes(self, step: int) -> dict[str, int]:
         """The length of each file that may grow after this step, by its path in the run folder."""
@@ -87,6 +88,9 @@ class Records:
     def flush(self, first: int, last: int) -> None:
         """Puts the records of these steps on the disk, since no replay will write them again."""
         run, rollouts = self.run, [self.run.rollouts_of(step) for step in range(first, last + 1)]
+        # Another thread may be adding the next step's.
+        images = [self._unflushed_images.pop() for _ in range(len(self._unflushed_images))]
+        flush_files(filter(Path.exists, images))
         for path in (run.metrics, run.evaluations, *rollouts, run.rollouts_of(0).parent, run.root):
             with suppress(FileNotFoundError):
                 flush_to_disk(path)
@@ -133,7 +137,7 @@ class Records:
         if detail != "off":
             lines = (line for each in batch.entries for line in rollout_lines(*each, step, detail))
             for _, entry in batch.entries:
-                save_images(self.run.images, entry.row.images or {})
+                self._unflushed_images.update(save_images(self.run.images, entry.row.images or {}))
             append_lines(self.run.rollouts_of(step), lines)
             self.run.pending_of(step).unlink(missing_ok=True)
 

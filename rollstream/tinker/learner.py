@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pyrage
 
-from rollstream.common.disk import flush_to_disk
+from rollstream.common.disk import flush_files
+from rollstream.launch.local_redis import make_durable
 from rollstream.learner.model.lora import HEAD
 from rollstream.pipeline.commands import ClientCommand, LoggedCommand
 from rollstream.pipeline.store import Store
@@ -120,6 +121,8 @@ class TinkerLearner:
         await self.commands.answer(logged, result, changes_state, stored)
         if checkpoint is not None:
             self._unchanged, self._steps_in_log, self._bytes_in_log = checkpoint, 0, 0
+            # Until then, a loss of power would bring back the last checkpoint, without its files.
+            await make_durable(self.config, self.commands.store)
             needed = {each.file for each in checkpoint.values()}
             for file in self._folder.iterdir():
                 if file.name not in needed and re.fullmatch(_CHECKPOINT_FILE, file.name):
@@ -243,7 +246,7 @@ class TinkerLearner:
             for model_id in self.clients.keys() - checkpoint.keys():
                 file = self._folder / f"{id_of(model_id)}-{logged.id}.safetensors"
                 await self.adapters.save_state(model_id, file, with_gradient=True)
-                await asyncio.to_thread(flush_to_disk, file)
+                await asyncio.to_thread(flush_files, [file])
                 [checksum] = (await asyncio.to_thread(checksums, [file])).values()
                 checkpoint[model_id] = AdapterCheckpoint(
                     self.clients[model_id], file.name, checksum

@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 
 from safetensors import SafetensorError
 
+from rollstream.common.disk import flush_files, flush_to_disk
 from rollstream.common.matmul import use_onednn
 from rollstream.learner.batch import MicroBatchPlan, PreparedBatch, pack_share
 from rollstream.learner.checkpoint import Written
@@ -129,7 +130,7 @@ class LearnerService:
             number = errno.ENOSPC if "space" in str(error) else errno.EIO
             raise OSError(number, str(error)) from None
         await asyncio.to_thread(add_turn_ends, self._model, draft)
-        _move_model(draft, folder)
+        await asyncio.to_thread(_move_model, draft, folder)
 
     async def stop(self) -> None:
         await self.on_all(Trainer.finish_writing)
@@ -161,14 +162,18 @@ def _leave(trainer: Trainer) -> None:
 
 
 def _move_model(draft: Path, folder: Path) -> None:
+    """An earlier model is replaced, and a run counts as finished, only by files on the disk."""
+    flush_files(draft.rglob("*"))
     if not folder.exists():
         draft.rename(folder)
+        flush_to_disk(folder.parent)
         return
     # An earlier model's weights may be split otherwise, and would then be read in place of these.
     for file in folder.iterdir():
         if _WEIGHTS_FILE.fullmatch(file.name) and not (draft / file.name).exists():
             file.unlink()
     shutil.copytree(draft, folder, copy_function=shutil.move, dirs_exist_ok=True)
+    flush_to_disk(folder)
     shutil.rmtree(draft)
 
 

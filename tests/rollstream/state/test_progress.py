@@ -3,11 +3,14 @@
 import asyncio
 import errno
 import os
+from types import SimpleNamespace
 
 import pytest
 
+from rollstream.common.media import digest
 from rollstream.schemas.config import Config, RunConfig
 from rollstream.schemas.errors import InputError, RestartError, RollstreamError
+from rollstream.schemas.messages import Failure, Row
 from rollstream.state.checksums import checksums
 from rollstream.state.jsonl import append_lines
 from rollstream.state.progress import Progress, overlapping
@@ -109,3 +112,19 @@ async def test_the_records_that_a_checkpoint_covers_are_on_the_disk_before_it(
     await completing
     before = flushed[: flushed.index((run.checkpoint(1) / "state.json").stat().st_ino)]
     assert {run.metrics.stat().st_ino, run.rollouts_of(1).stat().st_ino} <= set(before)
+
+
+async def test_so_are_their_images_even_if_a_loss_of_power_left_one_empty(training, monkeypatch):
+    run, flushed, png = training.progress.run, [], b"\x89PNG of a rollout"
+    run.images.mkdir(parents=True)
+    (file := run.images / f"{digest(png)}.png").touch()
+    failure = Failure("a.0", Row("Look", images={digest(png): png}), "a reason")
+    batch = SimpleNamespace(entries=[("failed", failure)])
+    training.progress.records.write_entries(batch, 1, 0, training.config)
+    monkeypatch.setattr(os, "fsync", lambda file: flushed.append(os.fstat(file).st_ino))
+    completing = await training.begin_checkpoint()
+    training.end_saving()
+    await completing
+    before = flushed[: flushed.index((run.checkpoint(1) / "state.json").stat().st_ino)]
+    assert {file.stat().st_ino, run.images.stat().st_ino} <= set(before)
+    assert file.read_bytes() == png

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 from msgspec import convert
 
+from rollstream.pipeline import append_only
 from rollstream.pipeline.commands import ClientCommand
 from rollstream.processes.process import background
 from rollstream.schemas.config import Config, with_settings
@@ -157,3 +158,17 @@ async def test_a_client_that_was_made_while_its_session_closed_is_closed_too(con
         await sessions.close_silent()
         await until(lambda: not learner.clients)
     assert not await sessions.runs.all()
+
+
+async def test_a_checkpoints_files_stay_until_redis_has_the_next_on_the_disk(
+    config, queue, monkeypatch
+):
+    commands, folder = tinker.tinker_log(queue.store), config.run_folder.tinker_checkpoint
+    files_at_sync = []
+    monkeypatch.setattr(
+        append_only, "sync", lambda _: files_at_sync.append(len(list(folder.iterdir())))
+    )
+    await submit(commands, "a", [CREATE, *[BACKWARD, STEP] * 4, BACKWARD])
+    async with running(config, queue.store):
+        await commands.result("a", 9)
+    assert files_at_sync == [1, 2] and len(list(folder.iterdir())) == 1
