@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rollstream.common.imports import load
+from rollstream.common.temperature import TEMPERATURE_SUMS, temperature_error, temperature_terms
 from rollstream.learner.packing import TOKEN_FIELDS
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError
@@ -158,7 +159,7 @@ SETTINGS = ("clip_low", "clip_high", "dual_clip", "ratio_cap")
 SUMS = (
     *("loss", "tokens", "entropy", "clipped", "gap", "masked", "ratio", "ratio_squared", "kl"),
     *("taught", "teacher_kl"),
-    *("gap_squared", "gap_by_height", "height_squared", "height_to_the_fourth"),
+    *TEMPERATURE_SUMS,
 )
 
 
@@ -215,12 +216,10 @@ class Objective:
         losses = losses.masked_fill(masked, 0) * weights
         with torch.no_grad():
             ratio = log_ratio.double().exp()
-            # How far a token's logprob lies above the average of those that could be sampled.
-            height = logp - log_ratio / 2 + inputs["entropy"]
             # In the order of `SUMS`.
             terms = [losses, torch.ones_like(logp), inputs["entropy"], clipped, log_ratio.abs()]
             terms += [masked, ratio, ratio.square(), kl, taught, -towards_teacher]
-            terms += [log_ratio.square(), log_ratio * height, height.square(), height**4]
+            terms += temperature_terms(logp, log_ratio, inputs["entropy"])
             sums = torch.stack(terms).sum(1)
         return losses.sum(), sums
 
@@ -239,7 +238,7 @@ class Objective:
         squares = tokens * total["ratio_squared"]
         return metrics | {
             "logprob_gap": total["gap"] / tokens,
-            "temperature_error": _temperature_error(total),
+            "temperature_error": temperature_error(total),
             "clipped_share": total["clipped"] / tokens,
             "masked_share": total["masked"] / tokens,
             "effective_sample_size": total["ratio"] * total["ratio"] / squares if squares else 0.0,
@@ -284,26 +283,6 @@ def _parameters(function: Callable[..., Any], name: str) -> list[str]:
                 f"{', '.join(known)}."
             )
     return [key for key in parameters if key in known]
-
-
-def _temperature_error(total: dict[str, float]) -> float:
-    """By what share the sampler's temperature seems to exceed the learner's, beyond any noise.
-
-    If pi is mu to the power 1 + e, then log (pi / mu) = e * height, to first order. So e is the
-    slope of a regression on the height, to which rounding adds little, since it has no direction.
-    """
-    if not math.isfinite(total["height_to_the_fourth"] + total["gap_squared"]):
-        return math.nan
-    if not total["height_to_the_fourth"]:
-        return 0.0
-    slope = total["gap_by_height"] / total["height_squared"]
-    spread = total["gap_squared"] / total["height_squared"]
-    # Noise in only one side's logprobs is also in the height, and tilts the line by half of it.
-    tilt = max(spread - slope * slope, 0) / 2
-    # Where the model is sure of most tokens, a few unlikely ones decide the slope.
-    effective_tokens = total["height_squared"] ** 2 / total["height_to_the_fourth"]
-    explained = tilt + 3 * math.sqrt(spread / effective_tokens)
-    return math.copysign(max(abs(slope) - explained, 0), slope)
 
 
 def _outside(log_ratio: Tensor, low: float, high: float) -> Tensor:

@@ -5,7 +5,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from rollstream.common.model_files import model_file
+from rollstream.common.temperature import TEMPERATURE_SUMS, temperature_error, temperature_terms
 from rollstream.rollout.protocol import Sampling
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import RollstreamError
@@ -23,9 +27,20 @@ _OF_THE_MODEL = re.compile(r"--(hf.overrides|logits.proc|logprobs.mode|max.model
 
 
 def sampling_for_check(config: Config) -> Sampling:
-    """For a sample that is made only to be compared. It has enough tokens for a steady mean."""
+    """For a sample that is made only to be compared. A temperature shows in 1,000 tokens."""
     rollout = config.rollout
-    return Sampling(32, rollout.temperature, rollout.top_p, rollout.top_k, n=8, ignore_eos=True)
+    return Sampling(64, rollout.temperature, rollout.top_p, rollout.top_k, n=16, ignore_eos=True)
+
+
+def compare(logp: ArrayLike, entropy: ArrayLike, sampled_logp: ArrayLike) -> dict[str, float]:
+    """The metrics that `refuse_gap` judges, for tokens that no training step has seen."""
+    ours = np.asarray(logp, np.float64)
+    log_ratio = ours - np.asarray(sampled_logp)
+    sums = np.sum(temperature_terms(ours, log_ratio, np.asarray(entropy)), axis=1).tolist()
+    return {
+        "logprob_gap": float(np.abs(log_ratio).mean()),
+        "temperature_error": temperature_error(dict(zip(TEMPERATURE_SUMS, sums, strict=True))),
+    }
 
 
 def refuse_gap(

@@ -157,12 +157,14 @@ def score(
         with _reading(folder, trainer):
             values = _exported_values(lora, spec, folder)
         lora.apply(spec, values.to(trainer.world.device))
+    names = ("logprobs", "top_ids", "top_logprobs") if k else ("logprobs", "entropies")
     mine = {}
     for micro in pack_share(plans):
-        arrays = top_logprobs(policy, micro, k) if k else policy(micro, 1.0)[:1]
+        arrays = top_logprobs(policy, micro, k) if k else policy(micro, 1.0)
         by_datum = [_by_datum(micro, array.cpu()) for array in arrays]
         for number in by_datum[0]:
-            mine[number] = PromptScores(*(each[number].numpy().tobytes() for each in by_datum))
+            parts = (each[number].numpy().tobytes() for each in by_datum)
+            mine[number] = PromptScores(**dict(zip(names, parts, strict=True)))
     return _from_all_ranks(mine, trainer)
 
 

@@ -177,6 +177,8 @@ class PromptScores(Struct):
     """int32[N, k], the likeliest first."""
     top_logprobs: bytes = b""
     """float32[N, k]"""
+    entropies: bytes = b""
+    """float32[N], if k is 0."""
 
 
 class ClientResult(Struct):

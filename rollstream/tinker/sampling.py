@@ -8,7 +8,6 @@ import asyncio
 import re
 from array import array
 from collections import Counter, defaultdict
-from statistics import fmean
 from typing import Any
 
 from aiohttp import web
@@ -17,7 +16,7 @@ from msgspec.structs import replace
 from rollstream.common.model_files import ModelShape
 from rollstream.rollout.admin import FrozenWeights
 from rollstream.rollout.client import TokenClient, all_or_first_error
-from rollstream.rollout.logprob_check import refuse_gap, sampling_for_check
+from rollstream.rollout.logprob_check import compare, refuse_gap, sampling_for_check
 from rollstream.rollout.protocol import Sampling, derive_seed
 from rollstream.schemas.errors import InputError, TaskError
 from rollstream.schemas.messages import packed
@@ -163,15 +162,14 @@ class SamplingRoutes:
                 replies = await self.client.generate_ids(prompt, sampling, affinity, weights)
             texts = (packed("i", prompt + reply.token_ids) for reply in replies)
             scored = await all_or_first_error(self.scorer.score("", saved, x, 0) for x in texts)
-            gap = fmean(
-                abs(ours - theirs)
-                for reply, scores in zip(replies, scored, strict=True)
-                for ours, theirs in zip(
-                    array("f", scores.logprobs)[len(prompt) - 1 :], reply.logprobs, strict=True
-                )
+            start = 4 * (len(prompt) - 1)
+            metrics = compare(
+                array("f", b"".join(each.logprobs[start:] for each in scored)),
+                array("f", b"".join(each.entropies[start:] for each in scored)),
+                [logprob for reply in replies for logprob in reply.logprobs],
             )
             advice = "Mend it and start the server again."
-            refuse_gap({"logprob_gap": gap}, config, advice, has_trained=bool(saved))
+            refuse_gap(metrics, config, advice, has_trained=bool(saved))
             self._agreed.add(owner)
 
     async def _add_prompt_scores(

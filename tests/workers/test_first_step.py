@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
 from torch.distributions import Categorical
 
 import rollstream
@@ -18,7 +19,12 @@ from rollstream.learner.losses import Objective
 from rollstream.learner.packing import TOKEN_FIELDS
 from rollstream.learner.trainer import Trainer
 from rollstream.rollout.admin import ServerAdmin, admin_session
-from rollstream.rollout.logprob_check import LARGEST_TEMPERATURE_ERROR, refuse_gap
+from rollstream.rollout.logprob_check import (
+    LARGEST_TEMPERATURE_ERROR,
+    compare,
+    refuse_gap,
+    sampling_for_check,
+)
 from rollstream.schemas.config import with_settings
 from rollstream.schemas.errors import RollstreamError
 from rollstream.workers.learner.observers import FirstStepCheck
@@ -88,6 +94,18 @@ def test_noise_on_either_side_is_no_error_of_temperature(experts, tokens, noise,
         }
         error = objective.metrics(objective(inputs, torch.ones(tokens))[1])["temperature_error"]
         assert abs(error) < LARGEST_TEMPERATURE_ERROR
+
+
+def test_the_checks_own_sample_is_large_enough_to_show_a_temperature(experts):
+    config, sampling = with_settings(experts, BFLOAT16), sampling_for_check(experts)
+    torch.manual_seed(0)
+    for _ in range(20):
+        logits = 10 * torch.randn(sampling.n * sampling.max_tokens, 32)
+        ours, theirs = Categorical(logits=logits), Categorical(logits=logits / 1.1)
+        sampled = theirs.sample()
+        arrays = ours.log_prob(sampled), ours.entropy(), theirs.log_prob(sampled)
+        with pytest.raises(RollstreamError, match="consistently sharper"):
+            refuse_gap(compare(*(each.numpy() for each in arrays)), config)
 
 
 def test_what_the_step_itself_learns_is_no_disagreement(tmp_path):
@@ -229,9 +247,15 @@ def test_a_resumed_learner_with_stale_batches_trains_none_of_a_wrong_server(tiny
 
 
 @pytest.mark.long
-def test_tinker_fails_the_samples_of_a_server_with_other_weights(tmp_path, tiny_model, other_model):
+def test_tinker_fails_the_samples_of_a_server_with_other_weights_or_temperature(
+    tmp_path, tiny_model, other_model
+):
     import tinker as sdk
 
+    colder = shutil.copytree(tiny_model, tmp_path / "colder")
+    weights = load_file(colder / "model.safetensors")
+    weights["model.norm.weight"] = 1.1 * weights["model.norm.weight"]
+    save_file(weights, colder / "model.safetensors", metadata={"format": "pt"})
     server = TinkerServer(tmp_path, tiny_model, tinker={"max_rank": 8})
     with server.serving(), server.service() as service:
         client = service.create_lora_training_client(server.model, rank=8).result()
@@ -247,4 +271,6 @@ def test_tinker_fails_the_samples_of_a_server_with_other_weights(tmp_path, tiny_
 
         with pytest.raises(sdk.TinkerError, match="On the same weights"):
             asyncio.run(sample_after_loading(other_model)).result()
+        with pytest.raises(sdk.TinkerError, match="consistently flatter"):
+            asyncio.run(sample_after_loading(colder)).result()
         assert asyncio.run(sample_after_loading(tiny_model)).result().sequences
