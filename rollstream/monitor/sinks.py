@@ -13,6 +13,7 @@ import secrets
 import select
 import sys
 import tomllib
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -41,6 +42,23 @@ class Sent(msgspec.Struct):
     run_id: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
     steps: dict[str, int] = {}
     """The last step that was sent from each file, by the file's name."""
+    outcomes: dict[str, dict[int, int]] = {}
+    """By file and step, a checksum of what a replay of that step would give again."""
+
+    def is_news(self, file: str, line: RecordLine) -> bool:
+        """A replayed step is no news. One that was trained or evaluated anew is."""
+        step, outcome = line["step"], _outcome(line)
+        is_other = self.outcomes.get(file, {}).get(step, outcome) != outcome
+        return is_other or step > self.steps.get(file, -1)
+
+    def note(self, file: str, line: RecordLine) -> None:
+        self.steps[file] = line["step"]
+        self.outcomes.setdefault(file, {})[line["step"]] = _outcome(line)
+
+
+def _outcome(line: RecordLine) -> int:
+    names = ("reward_mean", "reply_tokens_mean", "lr", "comparable_since", "digest")
+    return zlib.crc32(msgspec.json.encode([line.get(name) for name in names]))
 
 
 @contextmanager
@@ -118,10 +136,10 @@ def _forward(name: str, config: Config) -> None:
             for kind, follower in followers.items():
                 for line in follower.new_lines():
                     first = first_series.setdefault(kind, series_of(line))
-                    if (step := line["step"]) > sent.steps.get(follower.path.name, -1):
+                    if sent.is_news(follower.path.name, line):
                         point = at_measured_step(line) if kind == "eval" else with_nans(line)
                         send(point.pop("step"), point.pop("time"), _named(point, kind, first))
-                        sent.steps[follower.path.name] = step
+                        sent.note(follower.path.name, line)
                         write_atomically(record, msgspec.json.encode(sent))
 
 

@@ -197,3 +197,14 @@ async def test_figures_of_another_reward_get_other_names(config_with):
         assert tensorboard_points(config, f"{kind}/reward_mean") == [(1, 1)]
         assert tensorboard_points(config, f"{kind}-from-2/reward_mean") == [(2, 2)]
     assert tensorboard_points(config, "train/loss") == [(1, 1), (2, 2)]
+
+
+async def test_steps_that_are_trained_anew_are_sent_again(config_with):
+    config = config_with("monitor.tensorboard=true")
+    for rewards in ([1, 2, 3], [1, 5, 3]):
+        lines = ({"step": n, "time": 1, "reward_mean": each} for n, each in enumerate(rewards, 1))
+        (config.folder / "metrics.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in lines))
+        async with sending(config):
+            await until(sink_processes)
+    sent = [(1, 1), (2, 2), (2, 5), (3, 3), (3, 3)]
+    assert tensorboard_points(config, "train/reward_mean") == sent
