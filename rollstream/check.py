@@ -10,7 +10,7 @@ from itertools import cycle, islice
 from rollstream.common.media import hashes_in
 from rollstream.common.text import redacted
 from rollstream.dashboard import serving
-from rollstream.launch.local_redis import check_queue, live_url, redis_program
+from rollstream.launch.local_redis import check_queue, live_url, redis_program, refuse_unseen_redis
 from rollstream.launch.planning import Plan
 from rollstream.launch.preflight import checked_data, refuse_folder, reserving, verified_checkpoint
 from rollstream.launch.servers import refuse_unservable, vllm_executable
@@ -180,6 +180,7 @@ class _Checks:
     async def redis(self) -> AsyncIterator[Judgement]:
         placement = self.placement
         on_gpus = bool(placement and (placement.learner_gpus or placement.server_gpus))
+        await refuse_unseen_redis(self.settings)
         unwise = await check_queue(self.settings, on_gpus=on_gpus)
         if url := live_url(self.settings):
             async with connect(url, self.settings.run.name) as store:

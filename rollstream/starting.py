@@ -12,6 +12,7 @@ from rollstream.common.text import for_terminal
 from rollstream.launch import tinker
 from rollstream.launch.branching import Origin, began_at
 from rollstream.launch.intake import id_scheme_of
+from rollstream.launch.local_redis import refuse_unseen_redis
 from rollstream.launch.preflight import keeping_snapshots, refuse_folder, verified_checkpoint
 from rollstream.monitor.concerns import concerns
 from rollstream.monitor.sinks import forward_metrics
@@ -86,6 +87,7 @@ async def is_already_finished(config: Config, data: Spool, start: Start) -> bool
 async def owning_run(config: Config, placement: Placement, start: Start) -> AsyncIterator[None]:
     """Locks and prepares the run. Nothing is written before its folder and queue prove ours."""
     run = config.run_folder
+    await refuse_unseen_redis(config)
     origin = _origin_of_new_branch(config, start)
     if start.fresh:
         await archive(config)

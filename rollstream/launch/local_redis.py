@@ -10,6 +10,7 @@ import subprocess
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import msgspec
 from redis.exceptions import RedisError
@@ -32,6 +33,7 @@ from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.state.folder import holder, note_id_scheme, try_lock
 from rollstream.state.migrations import id_scheme_in_folder
 
+LOOPBACK = "127.0.0.1"
 # With no preamble the files are plain commands, which other versions and the embedded queue read.
 _SETTINGS = """\
 bind {host}
@@ -110,8 +112,26 @@ def live_url(config: Config) -> str | None:
     return None
 
 
+async def refuse_unseen_redis(config: Config) -> None:
+    """Raises InputError if the run's Redis is live elsewhere, and its lock does not show here."""
+    run = config.run_folder
+    try:
+        url = run.redis_url.read_text()
+        # Only a Slurm job's Redis can be reached from another machine.
+        if urlsplit(url).hostname in (None, LOOPBACK):
+            return
+        await reach(url)
+    except (OSError, InputError):
+        return
+    if not holder(run.lock("redis")):
+        raise InputError(
+            f"The run is live on {urlsplit(url).hostname}, but locks on {run.root} do not reach "
+            "this machine. Give the command there, or mount the file system with `flock`."
+        )
+
+
 class LocalRedis(Service):
-    def __init__(self, config: Config, host: str = "127.0.0.1") -> None:
+    def __init__(self, config: Config, host: str = LOOPBACK) -> None:
         super().__init__("redis")
         self.folder = config.run_folder.redis
         self.host, self.port, self.program = host, free_port(host), redis_program()
@@ -171,10 +191,11 @@ class LocalRedis(Service):
 
 @asynccontextmanager
 async def own_redis(
-    config: Config, supervisor: Supervisor, *, shared: bool, host: str = "127.0.0.1"
+    config: Config, supervisor: Supervisor, *, shared: bool, host: str = LOOPBACK
 ) -> AsyncIterator[LocalRedis | None]:
     """Starts Redis on the run's files, or gives None if another command has them."""
     run = config.run_folder
+    await refuse_unseen_redis(config)
     with try_lock(run.lock("redis")) as locked:
         if not locked:
             yield None

@@ -306,3 +306,20 @@ async def test_a_sessions_commands_run_once_and_in_order_through_kills_of_the_em
                 await asyncio.sleep(0.01)
             await store.redis.ping()
     assert executed == list(range(15)) and len(supervisor.restarted) == 4
+
+
+async def test_a_live_queue_is_not_opened_again_where_its_lock_does_not_show(config):
+    run = config.run_folder
+    async with (
+        Supervisor(config.run, run) as supervisor,
+        own_redis(config, supervisor, shared=True, host="127.0.0.2") as server,
+    ):
+        await local_redis.refuse_unseen_redis(config)
+        run.lock("redis").unlink()  # As under Lustre's localflock, a new lock on it is free.
+        with pytest.raises(InputError, match=r"live on 127\.0\.0\.2"):
+            async with intake.open_run(config, "write"):
+                pass
+        assert run.redis_url.read_text() == server.url
+    run.redis_url.write_text(server.url)  # As a killed job leaves it.
+    async with intake.open_run(config, "write"):
+        pass
