@@ -1,6 +1,7 @@
 """What `--from` does: a new run folder that holds a copy of another run's checkpoint."""
 
 import logging
+import re
 import shutil
 import tempfile
 from collections.abc import AsyncIterator
@@ -28,6 +29,7 @@ from rollstream.state.checkpoints import (
     read_checkpoint,
     reading,
     verify,
+    write_atomically,
 )
 from rollstream.state.inputs import (
     changed_keys,
@@ -132,24 +134,26 @@ class Origin:
 
     async def _carry_rows(self, config: Config) -> None:
         """Takes over the rows that `enqueue` gave the old run, and its drops and repeats."""
+        if config.data.train and not self.run.id.exists():
+            log.info("%s lies in no run's folder, so only data.train is trained.", self.folder)
+            return
         try:
             old = load_record(self.run.config)
             async with self._queue(config, old) as store:
                 await self._copy_rows(store, old, config.run_folder)
         except InputError as error:
-            if not config.data.train:
-                raise InputError(f"--from: cannot read the old run's prompts. {error}") from None
-            log.warning(
-                "Only data.train is trained, without what was enqueued, dropped or repeated. %s",
-                error,
-            )
+            Checkpoints(config.run_folder).remove_incomplete()
+            raise InputError(
+                f"--from: cannot read which prompts the old run was given or has dropped. {error} "
+                f"To train data.train alone, copy {self.folder} out of its run, and name the copy."
+            ) from None
 
     @asynccontextmanager
     async def _queue(self, config: Config, old: Config) -> AsyncIterator[Store]:
         old = old.with_run(dir=str(self.run.root)).with_redis("")
         has_own_redis = self.run.redis.is_dir()
         if url := live_url(old) if has_own_redis else config.redis.url:
-            async with connect(url, old.run.name) as store:
+            async with connect(url, await self._name_in(url, old.run.name)) as store:
                 yield store
         elif has_own_redis:
             # Redis would write to the files that it starts on.
@@ -161,12 +165,19 @@ class Origin:
         else:
             raise InputError("The old run used a shared Redis, and redis.url is not set.")
 
+    async def _name_in(self, url: str, name: str) -> str:
+        """`--fresh` adds one date to the names of a run's folder and of its keys."""
+        if date := re.search(r"-\d{8}-\d{6}$", self.run.root.name):
+            async with connect(url, name + date[0], only_reads=True) as store:
+                if await _owner(store) == self.checkpoint.run_id:
+                    return name + date[0]
+        return name
+
     async def _copy_rows(self, store: Store, old: Config, run: RunFolder) -> None:
         steering, inputs = Steering(store), read_inputs(self.run)
         if not (epochs := await steering.epochs()):
             raise InputError(f"Redis has no prompts under the old run's name, {old.run.name!r}.")
-        owner = await store.redis.hget(store.key("state"), "owner")
-        if owner and owner.decode() != self.checkpoint.run_id:
+        if await _owner(store) not in ("", self.checkpoint.run_id):
             raise InputError(f"In Redis, its name {old.run.name!r} now belongs to another run.")
         from_config = (
             inputs.rows | inputs.gone if inputs else await rows_of_sources(store, old.data.train)
@@ -188,4 +199,9 @@ class Origin:
                 spool.flush()
                 intake.keep_in_inbox(run, spool, count)
         if carried and (await store.counters()).get("closed"):
-            run.inbox_closed.touch()
+            write_atomically(run.inbox_closed, b"")
+
+
+async def _owner(store: Store) -> str:
+    """The id of the run whose queue this is, once a learner has started on it."""
+    return bytes(await store.redis.hget(store.key("state"), "owner") or b"").decode()

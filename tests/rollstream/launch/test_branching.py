@@ -1,6 +1,7 @@
 """Branching from a run that goes on, is refreshed, or has lost its name."""
 
 import shutil
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -11,6 +12,7 @@ from rollstream.pipeline.steering import Steering
 from rollstream.pipeline.store import connect
 from rollstream.pipeline.tasks import Backlog
 from rollstream.schemas.errors import InputError
+from rollstream.starting import archive
 from rollstream.state import folder, resume
 from rollstream.state.checkpoints import Checkpoint, Checkpoints
 from rollstream.state.inputs import Inputs, note_inputs, reward_digests
@@ -23,6 +25,11 @@ from tests.support.queues import rows
 def named(tmp_path):
     (tmp_path / "mine.toml").write_text('model.path = "org/model"\ndata.train = ["a.jsonl"]')
     return lambda name, *more: load_config(tmp_path / "mine.toml", [f"run.name={name}", *more])
+
+
+@pytest.fixture
+def without_queue(monkeypatch):
+    monkeypatch.setattr(Origin, "_carry_rows", AsyncMock())
 
 
 def reach(config, step, **state):
@@ -39,7 +46,7 @@ async def branch(config, path):
     return Checkpoints(config.run_folder).latest()
 
 
-async def test_a_branch_knows_its_origin_after_the_old_run_has_gone_on(named):
+async def test_a_branch_knows_its_origin_after_the_old_run_has_gone_on(named, without_queue):
     start = reach(old := named("old"), 2)
     with pytest.raises(InputError, match=r"Raise run\.steps"):
         Origin(named("new", "run.steps=2"), start)
@@ -52,7 +59,7 @@ async def test_a_branch_knows_its_origin_after_the_old_run_has_gone_on(named):
     assert not list(named("late").run_folder.checkpoints.iterdir())
 
 
-async def test_a_branch_keeps_only_the_pass_rates_that_its_own_reward_gave(named):
+async def test_a_branch_keeps_only_the_pass_rates_that_its_own_reward_gave(named, without_queue):
     start = reach(old := named("old", "reward.fn=exact"), 2)
     assert (await branch(named("same", "reward.fn=exact"), start)).reward_since == 0
     assert (await branch(named("other", "reward.fn=math"), start)).reward_since == 3
@@ -60,18 +67,29 @@ async def test_a_branch_keeps_only_the_pass_rates_that_its_own_reward_gave(named
     assert (await branch(named("before", "reward.fn=exact"), start)).reward_since == 3
 
 
-async def test_a_branch_takes_no_rows_from_a_run_that_has_the_old_ones_name(named, shared_redis):
+async def test_a_branch_gets_the_enqueued_rows_or_is_refused(named, shared_redis, tmp_path):
     url = f"redis.url={shared_redis.url}"
     start = reach(old := named("archived", url), 2)
-    new = named("new", url)
+
+    async def inbox_files(path, *settings):
+        await branch(new := named("new", *settings), path)
+        files = list(new.run_folder.inbox.glob("*.rows"))
+        shutil.rmtree(new.folder)
+        return len(files)
+
     async with connect(shared_redis.url, "archived") as store:
         with spooled(rows(2)) as spool:
             await Backlog(store).add(spool, 1, None)
-        for owner, files in ((folder.id_of(old.run_folder), 1), ("another", 0)):
-            await store.redis.hset(store.key("state"), "owner", owner)
-            await branch(new, start)
-            assert len(list(new.run_folder.inbox.glob("*.rows"))) == files
-            shutil.rmtree(new.folder)
+        await store.redis.hset(store.key("state"), "owner", "another")
+        for settings, cause in (((), "redis.url is not set"), ((url,), "to another run")):
+            with pytest.raises(InputError, match=f"{cause}.*name the copy"):
+                await inbox_files(start, *settings)
+        await store.redis.hset(store.key("state"), "owner", folder.id_of(old.run_folder))
+    assert await inbox_files(shutil.copytree(start, tmp_path / "a/b/copy")) == 0
+    assert await inbox_files(start, url) == 1
+    await archive(old)
+    [moved] = old.folder.parent.glob("archived-*")
+    assert await inbox_files(moved, url) == 1
 
 
 async def test_a_branch_keeps_the_drops_and_repeats_of_its_data(named, shared_redis):
