@@ -64,8 +64,13 @@ def with_images(
     return segment
 
 
-def supervised_examples(chat: Chat, row: Row) -> Iterator[tuple[list[int], list[bool]]]:
-    """One example, or several where the template rewrites earlier turns as later ones come."""
+def supervised_examples(
+    chat: Chat, row: Row, *, adds_eos: bool = False
+) -> Iterator[tuple[list[int], list[bool]]]:
+    """One example, or several where the template rewrites earlier turns as later ones come.
+
+    With `adds_eos`, a reply that the template ends with no token ends with the EOS token.
+    """
     chat, messages, tools = chat.for_row(row), trained_conversation(row), tools_of(row.extra)
     if not chat.tokenizer.chat_template:
         prompt = chat.render(row.prompt)
@@ -79,7 +84,7 @@ def supervised_examples(chat: Chat, row: Row) -> Iterator[tuple[list[int], list[
     for index, message in enumerate(messages):
         if index and _is_trained(message):
             opening = chat.text(messages[:index], tools)
-            text = _through_reply(chat, messages[: index + 1], tools, opening)
+            text = _through_reply(chat, messages[: index + 1], tools, opening, adds_eos)
             if not text.startswith(whole):
                 yield _encode(chat, whole, spans)
                 spans = []
@@ -142,7 +147,9 @@ def _whole_text(reply: Message) -> str:
     return (reasoning and f"{THINK}{reasoning}{END_THINK}") + reply["content"]
 
 
-def _through_reply(chat: Chat, messages: list[Message], tools: Tools, opening: str) -> str:
+def _through_reply(
+    chat: Chat, messages: list[Message], tools: Tools, opening: str, adds_eos: bool
+) -> str:
     """Renders the conversation through its last reply's end. `opening` is that reply's prompt."""
     reply, ends = chat.template.escaper.message(messages[-1]), chat.ends
     reasoning, plain = split_reasoning(reply)
@@ -157,6 +164,8 @@ def _through_reply(chat: Chat, messages: list[Message], tools: Tools, opening: s
         closers = tuple(token.content for token in chat.tokenizer.added_tokens_decoder.values())
         if text.rstrip().endswith(closers):
             return text.rstrip()
+        if adds_eos and chat.tokenizer.eos_token:
+            return f"{text.rstrip()}{chat.tokenizer.eos_token}"
         chat.warn_once(
             "The chat template ends a reply with no special token, so the model does not learn "
             "to stop. Add {{ eos_token }} to it."
@@ -224,13 +233,15 @@ def _encode(chat: Chat, text: str, spans: list[CharacterRange]) -> tuple[list[in
 class SftExampleBuilder:
     """Turns a row into the segments that SFT trains on, with its images."""
 
-    def __init__(self, model: ModelConfig) -> None:
+    def __init__(self, model: ModelConfig, *, adds_eos: bool = True) -> None:
         self._model, self._chat = model, Chat(model)
+        # A template that the user wrote is trained as it is written.
+        self._adds_eos = adds_eos and not model.chat_template
 
     def of(self, row: Row, where: str) -> list[Segment]:
         """The row's examples. `where` names the row at the start of any InputError."""
         try:
-            made = list(supervised_examples(self._chat, row))
+            made = list(supervised_examples(self._chat, row, adds_eos=self._adds_eos))
             hashes = hashes_in(trained_conversation(row)) if row.images else []
             shown = [Image(each, (row.images or {})[each]) for each in hashes]
             self._chat.check_placeholders(made[-1][0], len(shown))

@@ -35,6 +35,7 @@ from rollstream.schemas.messages import Row, Segment
 from rollstream.starting import recording_ending, watch_folder
 from rollstream.state import base_model, folder
 from rollstream.state.base_model import with_images_decided
+from rollstream.state.checkpoints import Checkpoints
 from rollstream.state.folder import only_one
 from rollstream.state.progress import Progress, Saving, overlapping
 from rollstream.state.resume import Ending, checkpoint_to_resume
@@ -92,7 +93,16 @@ def _rows(config: Config) -> Iterator[Row]:
 
 def _conversations(config: Config) -> list[Conversation]:
     """Every epoch's conversations, in the order in which they are trained."""
-    examples, rows, conversations = SftExampleBuilder(config.model), Counter[str](), []
+    conversations = _read(config, SftExampleBuilder(config.model))
+    saved = Checkpoints(config.run_folder).latest()
+    if saved and saved.step and saved.data_checksum != _checksum(conversations[: saved.trained]):
+        # A run that began under release 0.1.0 goes on with that release's examples.
+        return _read(config, SftExampleBuilder(config.model, adds_eos=False))
+    return conversations
+
+
+def _read(config: Config, examples: SftExampleBuilder) -> list[Conversation]:
+    rows, conversations = Counter[str](), []
     left_out = defaultdict[str, list[str]](list)
     for row in tqdm(_rows(config), "Reading", delay=1, disable=None):
         rows[row.source] += 1

@@ -1,4 +1,6 @@
 import json
+import shutil
+import zlib
 
 import pytest
 
@@ -6,10 +8,11 @@ from rollstream.control.sft import _conversations
 from rollstream.pipeline.sources import to_rows
 from rollstream.rollout.chat.renderer import Chat
 from rollstream.rollout.chat.supervised import supervised_examples
-from rollstream.schemas.config import Config, ModelConfig
+from rollstream.schemas.config import Config, ModelConfig, RunConfig
 from rollstream.schemas.config.rollout import DataConfig
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.messages import Row
+from rollstream.schemas.messages import Row, packed
+from rollstream.state.checkpoints import Checkpoint, Checkpoints
 from tests.rollout.episodes import SMOL
 from tests.support.runs import JOINED
 
@@ -134,3 +137,29 @@ def test_a_template_that_ends_no_reply_is_pointed_out(tiny_model, caplog):
     chat = Chat(ModelConfig(path=str(tiny_model), chat_template=JOINED))
     assert trained_text(chat, Row("1 2", "3")) == ["3"]
     assert "does not learn to stop" in caplog.text
+
+
+def test_replies_end_with_eos_where_the_models_own_template_ends_none(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(JOINED)
+    roles = ["user", "assistant"] * 2
+    row = {"messages": [{"role": role, "content": str(n)} for n, role in enumerate(roles)]}
+    (file := tmp_path / "set.jsonl").write_text(json.dumps(row))
+    model, data = ModelConfig(path=str(folder)), DataConfig(train=[str(file)])
+    config = Config(run=RunConfig(dir=str(tmp_path / "run")), model=model, data=data)
+    chat = Chat(model)
+    eos, texts = [chat.tokenizer.eos_token_id], ("0 1", "0 1 2 3")
+
+    def token_ids():
+        return [list(memoryview(each.token_ids).cast("i")) for each in _conversations(config)[0]]
+
+    assert token_ids() == [chat.encode(text) + eos for text in texts]
+
+    # A run that began without it can resume.
+    earlier = chat.encode(texts[1])
+    checksum = str(zlib.crc32(packed("i", earlier)))
+    saved = Checkpoint(
+        kind="sft", run_id="", settings={}, step=1, trained=1, data_checksum=checksum
+    )
+    Checkpoints(config.run_folder).commit(saved, keep=1)
+    assert token_ids() == [earlier]
