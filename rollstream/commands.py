@@ -45,9 +45,8 @@ from rollstream.schemas.messages import Reply
 from rollstream.schemas.run_folder import refuse_url
 from rollstream.slurm import job_script, lead, refuse_unfit, submit
 from rollstream.starting import Start, archive
-from rollstream.state import base_model
+from rollstream.state import base_model, ownership
 from rollstream.state.folder import refuse_overwriting
-from rollstream.state.inputs import reward_digests
 from rollstream.state.migrations import row_digest
 from rollstream.state.resume import reopen
 from rollstream.workers import main_of
@@ -210,7 +209,7 @@ async def worker(config: Config, arguments: Namespace) -> None:
     config = supervising.attached(config)
     role, run = arguments.role, config.run_folder
     keys = ["reward.fn"] if role == "scorer" else ["rollout.workflow", "learner.advantage"]
-    code = reward_digests(config, keys)
+    code = ownership.digests(config, keys)
     async with supervising.joining(config, code) as store, AsyncExitStack() as stack:
         if role == "rollout":
             base = await stack.enter_async_context(base_model.following(config, store))

@@ -46,6 +46,7 @@ class RunFolder:
         self.locks = root / "locks"
         self.stop_request = self.locks / "stop"
         self.redis = root / "redis"
+        self.redis_settings = self.redis / "redis.conf"
         self.redis_url = self.redis / "url"
         self.queue_counts = self.redis / "counts.json"
         self.inbox = root / "inbox"

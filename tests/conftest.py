@@ -87,11 +87,15 @@ def verl_files(tmp_path_factory):
     return files_of("verl", "0.9.1", tmp_path_factory)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def with_a_digest_key_of_its_own(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def without_earlier_secrets(monkeypatch):
     """One that an earlier test's config gave would be hidden, whatever this test's code does."""
-    monkeypatch.setattr(redaction, "_known", [])
-    monkeypatch.setattr(redaction, "_given", [])
+    monkeypatch.setattr(redaction, "_given", {})
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -8,11 +8,14 @@ from rollstream.common.imports import allow_imports_from
 from rollstream.common.text import RedactedStream
 from rollstream.common.tuning import collect_less_often
 from rollstream.processes import process
+from rollstream.processes.masked_log import OWN_LINE_END
 from rollstream.workers import main_of
 
 if __name__ == "__main__":
     collect_less_often()
-    process.log_to(logging.StreamHandler())
+    handler = logging.StreamHandler()
+    handler.terminator = OWN_LINE_END
+    process.log_to(handler)
     sys.stdout, sys.stderr = RedactedStream(sys.stdout), RedactedStream(sys.stderr)
     config, main = process.given_config(), main_of(sys.argv[1])
     for folder in config.run.import_path:

@@ -6,6 +6,7 @@ is free-form counts as one, unless it is known to be harmless.
 
 import re
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 NOT_SAVED = "<not-saved>"
@@ -24,27 +25,31 @@ _URL = re.compile(r"(https?://[^/?#]*(?:/[a-z]{0,15}\d?(?=[/?#]|\Z))*[/?#]?)(.*)
 Tables = dict[str, Any]
 
 
-def withheld(tables: Tables, note: Callable[[Any], object] = lambda value: None) -> Tables:
-    """A config's tables with `NOT_SAVED` for each free-form value, which `note` is given."""
+def withheld(tables: Tables, note: Callable[[str, Any], object] = lambda *_: None) -> Tables:
+    """A config's tables with `NOT_SAVED` for each free-form value.
 
-    def hidden(value: Any) -> Any:
+    `note` is given each such value after its name, which in a command line is its flag.
+    """
+
+    def hidden(name: str, value: Any) -> Any:
         if isinstance(value, dict):
-            return {name: hidden(each) for name, each in value.items()}
+            return {key: hidden(key, each) for key, each in value.items()}
         if isinstance(value, list | tuple):
-            return list(map(hidden, value))
+            names = [each if _FLAG.fullmatch(str(each)) else name for each in value]
+            return list(map(hidden, [name, *names], value))
         if _is_harmless(value):
             return value
-        note(value)
+        note(name, value)
         return NOT_SAVED
 
     def without_tail(url: Any) -> Any:
         parts = _URL.fullmatch(str(url))
-        return parts[1] + hidden(parts[2]) if parts else hidden(url)
+        return parts[1] + hidden("url", parts[2]) if parts else hidden("url", url)
 
     def all_but(declared: Collection[str], table: Any) -> Any:
         if not isinstance(table, dict):
             return table
-        return {name: each if name in declared else hidden(each) for name, each in table.items()}
+        return {key: each if key in declared else hidden(key, each) for key, each in table.items()}
 
     def of_reward(name: str, part: Tables) -> Tables:
         is_own = ":" in (part.get("fn") or name)
@@ -68,8 +73,8 @@ def withheld(tables: Tables, note: Callable[[Any], object] = lambda value: None)
     changes: dict[str, Callable[[Any], Any]] = {
         "reward.fn": of_rewards,
         "rollout.workflow_kwargs": of_workflow,
-        "inference.args": hidden,
-        "inference.env": hidden,
+        "inference.args": partial(hidden, "inference.args"),
+        "inference.env": partial(hidden, "inference.env"),
         "inference.urls": lambda urls: list(map(without_tail, urls)),
         "teacher.url": without_tail,
     }

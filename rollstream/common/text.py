@@ -6,12 +6,14 @@ column's name. `may_be_secret` is the wide one, for what is hidden. `is_secret` 
 for values that may change without changing what a run computes.
 """
 
+import enum
 import io
 import itertools
 import json
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, TextIO
 
 import msgspec
@@ -71,12 +73,28 @@ CONTROL_TOKEN_START = re.compile(
     r"|\](?=~!?b[\[\]])"
 )
 
-_known: list[str] = []
-"""The secrets that this process was given, the longest first."""
-_given: list[str] = []
-"""Those, and its free-form values with their parts, which may be everyday words and numbers."""
-
 _PIECE = re.compile(r"""[^\s=:@,;&?/'"]+""")
+_COMMONPLACE = re.compile(r"(?i)-?\d{1,2}(\.\d{1,2})?|\W{0,3}|true|false|yes|no|on|off|none|auto")
+# Shells, schedulers and libraries set these to words such as "root", "base" and "train".
+_SYSTEM_VARIABLE = re.compile(
+    r"USER(NAME)?|LOGNAME|HOSTNAME|LANG(UAGE)?|TZ|(COLOR)?TERM|EDITOR|VISUAL|PAGER|COLUMNS|LINES"
+    r"|(LC|XDG|TERM|CONDA|SLURM|NCCL|NVIDIA|TORCHELASTIC|GITHUB|RUNNER)_\w+|ROLE_NAME"
+)
+
+
+class _Reach(enum.IntEnum):
+    """Where a value that the process was given is hidden. Each includes those before it."""
+
+    AFTER_ITS_NAME = enum.auto()
+    """For one that most texts have, such as 1 or true."""
+    OUTPUT = enum.auto()
+    """In all that the user's code and servers print or raise."""
+    OUR_MESSAGES = enum.auto()
+    """For a sure secret. Our messages need the others, which may be `train` or 4096."""
+
+
+_given: dict[tuple[str, str], _Reach] = {}
+"""The values of the config and the environment, each with its name. The longest come first."""
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -142,72 +160,132 @@ def without_secrets(value: Any, hides: SecretTest = may_be_secret) -> Any:
 
 
 def remember_secrets(config: msgspec.Struct) -> None:
-    """From now on, `redacted` finds the secrets of this config and of the environment anywhere.
+    """From now on, the values of this config and of the environment are recognised in any text.
 
     A service that refuses a key may well quote it, with no name beside it.
     """
-    found = set(_known)
+    global _given
+    found = dict(_given)
 
-    def note(name: str, value: Any) -> bool:
+    def add(name: str, value: str, reach: _Reach) -> None:
+        # An exception or a JSON document escapes it.
+        for spelling in filter(None, (value, repr(value)[1:-1], json.dumps(value)[1:-1])):
+            found[spelling, name] = max(reach, found.get((spelling, name), reach))
+
+    def note_sure_secret(name: str, value: Any) -> bool:
         if not is_secret(name, value):
             return False
         for text in _items(value):
             word = text.rpartition(" ")[2] if isinstance(text, str) else ""
             # Messages need a path, and a stand-in that is a word, such as "unused".
-            if len(word) >= (16 if word.isalpha() else 6) and not word.startswith("/"):
-                found.add(word)
+            if len(word) >= (16 if word.isalpha() else 6) and not _is_path(word):
+                add(name, word, _Reach.OUR_MESSAGES)
         return True
 
-    tables, values = msgspec.to_builtins(config), list[Any]()
-    without_secrets([tables, dict(os.environ)], note)
-    withheld(tables, values.append)
-    given = {part for value in values for part in _parts(str(value))}
-    given.update(each for each in os.environ.values() if not _is_everyday(each))
-    _known[:] = sorted(found, key=len, reverse=True)
-    given.update(_given, found)
-    _given[:] = sorted((each for each in given if len(each) > 3), key=len, reverse=True)
+    def note(name: str, value: str) -> None:
+        add(name, value, _Reach.AFTER_ITS_NAME if _COMMONPLACE.fullmatch(value) else _Reach.OUTPUT)
+
+    def note_setting(name: str, value: Any) -> None:
+        for label, part in [(name, str(value)), *_parts(name, value)]:
+            note(label, part)
+
+    def note_argument(name: str, value: Any) -> None:
+        if str(value).isalnum():
+            add(name, str(value), _Reach.OUTPUT)
+
+    tables = msgspec.to_builtins(config)
+    without_secrets([tables, dict(os.environ)], note_sure_secret)
+    withheld(tables, note_setting)
+    # What the user's own code is given is hidden everywhere, even if it is commonplace.
+    withheld({name: each for name, each in tables.items() if name != "inference"}, note_argument)
+    for name, value in os.environ.items():
+        if not (_is_path(value) or _is_systems_word(name, value)):
+            note(name, value)
+    # Other threads may be reading the old one.
+    _given = dict(sorted(found.items(), key=lambda each: (-len(each[0][0]), -each[1])))
 
 
-def _parts(value: str) -> Iterator[str]:
-    """The value, and whatever in it may be a secret, as in a command line or a URL."""
-    yield from (value, repr(value)[1:-1], json.dumps(value)[1:-1])
-    for before, piece in itertools.pairwise(["", *_PIECE.findall(value)]):
-        if re.match(r"-\w", piece):
-            yield piece[2:]
-        elif before.startswith("-") or f"={piece}" in value or not _is_everyday(piece):
-            yield piece
+def _parts(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Whatever in a value may be a secret, as in JSON, a command line or a URL, with its name."""
+    if isinstance(value, dict | list):
+        named = value.items() if isinstance(value, dict) else [(name, each) for each in value]
+        for key, each in named:
+            if not isinstance(each, dict | list):
+                yield key, str(each)
+            yield from _parts(key, each)
+        return
+    text = str(value)
+    if (start := text.find("{")) >= 0:
+        with suppress(ValueError, RecursionError):
+            yield from _parts(name, json.loads(text[start:]))
+            text = text[:start]
+    for before, piece in itertools.pairwise(["", *_PIECE.findall(text)]):
+        if re.match(r"-\w..", piece):
+            yield name, piece[2:]
+        elif re.match(r"--?\w", piece):
+            continue
+        elif re.match(r"--?\w", before) or f"={piece}" in text:
+            yield before or name, piece
+        elif len(piece) > 3 and not re.fullmatch(r"[A-Za-z]?[a-z]{0,15}[.!]?", piece):
+            yield name, piece
 
 
-def _is_everyday(text: str) -> bool:
-    """Whether it is a word or a path, which messages need."""
-    return bool(re.fullmatch(r"[A-Za-z]?[a-z]{0,15}[.!]?|/.*", text))
+def _is_systems_word(name: str, value: str) -> bool:
+    is_word = re.fullmatch(r"[A-Za-z]{1,15}|\d{1,3}", value)
+    return bool(is_word and _SYSTEM_VARIABLE.fullmatch(name)) and not may_be_secret(name, value)
+
+
+def _is_path(text: str) -> bool:
+    """A key in base64 may begin with a slash too, but not with a folder of this machine."""
+    return text.startswith("/") and os.path.exists("/" + re.split("[/:]", text)[1])
 
 
 def redacted(text: str) -> str:
     """Any text, such as an exception's, without the secrets that can be recognised in it."""
-    text = _masked(text, may_be_secret)
-    for secret in _known:
-        text = text.replace(secret, HIDDEN)
-    return text
+    return _masked(without_given_values(text, _Reach.OUR_MESSAGES), may_be_secret)
 
 
 def redacted_output(text: str) -> str:
-    """What a user's code prints or raises, also without any free-form value that it was given.
+    """What a user's code or a server prints or raises, also without any value that it was given."""
+    return _masked(without_given_values(text), may_be_secret)
 
-    Our own messages are spared that, since a value may be `train` or 4096.
+
+def without_given_values(text: str, least: _Reach = _Reach.AFTER_ITS_NAME) -> str:
+    """Puts `<name>` for each value of the config or the environment, and hides nothing else.
+
+    The name keeps the text readable where the value was harmless, as in `KeyError: '<column>'`.
     """
-    return without_given_values(redacted(text))
+    given = _given
+    present = [
+        (value, name, reach)
+        for (value, name), reach in given.items()
+        if reach >= least and value in text
+    ]
+    if not present:
+        return text
+    # A name that stands for a value already is matched first, and stays as it is.
+    marks = {re.escape(f"<{name}>") for _, name in given if f"<{name}>" in text}
+    pattern = "|".join([*sorted(marks), *(_pattern(*each) for each in present)])
+
+    def marked(found: re.Match[str]) -> str:
+        if not found.lastindex:
+            return found[0]
+        before = text[found.start() : found.start(found.lastindex)]
+        return f"{before}<{present[found.lastindex - 1][1]}>"
+
+    return re.sub(pattern, marked, text)
 
 
-def without_given_values(text: str) -> str:
-    """Hides what came from the config or the environment, and nothing that only looks secret."""
-    for value in _given:
-        if len(value) >= 8:
-            text = text.replace(value, HIDDEN)
-        elif value in text:
-            # A short one counts only as a word of its own, or straight after a flag such as -p.
-            text = re.sub(rf"(?:(?<![^\W_])|(?<=-\w)){re.escape(value)}(?![^\W_])", HIDDEN, text)
-    return text
+def _pattern(value: str, name: str, reach: _Reach) -> str:
+    """A regular expression whose one group is the value."""
+    group = f"({re.escape(value)})"
+    if reach == _Reach.AFTER_ITS_NAME:
+        spelled = "[-_ .]?".join(map(re.escape, re.split(r"[-_.]", name.lstrip("-"))))
+        return rf"(?<![^\W_])(?i:{spelled}(?: is)?)[ =:,'\"\\[]{{1,8}}{group}(?![^\W_]|\.\d)"
+    if len(value) >= 8 or reach == _Reach.OUR_MESSAGES:
+        return group
+    # A short one counts only as a word of its own, or straight after a flag or an escape.
+    return rf"(?:(?<![^\W_])|(?<=(?<!\w)-\w)|(?<=\\[nrt])|(?<=\dm)){group}(?![^\W_])"
 
 
 class RedactedStream(io.TextIOWrapper):

@@ -133,7 +133,7 @@ async def refuse_unseen_redis(config: Config) -> None:
 class LocalRedis(Service):
     def __init__(self, config: Config, host: str = LOOPBACK) -> None:
         super().__init__("redis")
-        self.folder = config.run_folder.redis
+        self.folder, self.settings = config.run_folder.redis, config.run_folder.redis_settings
         self.host, self.port, self.program = host, free_port(host), redis_program()
         self.password = secrets.token_hex(16)
         self.url = f"redis://:{self.password}@{host}:{self.port}"
@@ -141,15 +141,14 @@ class LocalRedis(Service):
         self.is_up = asyncio.Event()
 
     async def prepare(self) -> Sequence[str]:
-        settings = self.folder / "redis.conf"
         text = _SETTINGS.format(host=self.host, port=self.port, password=self.password)
-        _write_private(settings, text)
+        _write_private(self.settings, text)
         program = (
             [self.program]
             if self.program
             else [*PYTHON, "-m", "rollstream.pipeline.embedded_redis"]
         )
-        return [*_WITH_PRIVATE_FILES, *program, str(settings), "--dir", str(self.folder)]
+        return [*_WITH_PRIVATE_FILES, *program, str(self.settings), "--dir", str(self.folder)]
 
     async def watch(self, child: Child) -> None:
         self.pid = child.pid

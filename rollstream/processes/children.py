@@ -23,6 +23,7 @@ import msgspec
 import psutil
 
 from rollstream.processes import tether
+from rollstream.processes.masked_log import MaskedLog
 from rollstream.processes.process import (
     CONFIG_VARIABLE,
     VERDICT_VARIABLE,
@@ -100,9 +101,11 @@ class Child:
         environment = {"PYTHONUNBUFFERED": "1", **os.environ, **environment}
         if log:
             log.parent.mkdir(parents=True, exist_ok=True)
+        # One that outlives us would be left with a broken pipe, so it writes the file itself.
+        self._output = MaskedLog(log) if log and not grace else None
+        file = self._output.pipe if self._output else log.open("ab") if log else nullcontext()
         self._lifeline, theirs = socket.socketpair()
-        with theirs, log.open("ab") if log else nullcontext() as output:
-            self._log_start = output.tell() if output else 0
+        with theirs, file as output:
             self._tether = subprocess.Popen(
                 tethered(command, grace),
                 stdin=theirs.fileno(),
@@ -139,6 +142,8 @@ class Child:
         self._tether.kill()
         self._tether.wait()
         self._lifeline.close()
+        if self._output:
+            self._output.wait()
         self._verdict.unlink(missing_ok=True)
 
     @property
@@ -190,10 +195,9 @@ class Child:
         return RestartError(f"{name} exited with code {self.code}: {cause:.500} (see {self.log})")
 
     def last_output(self) -> str:
-        assert self.log
-        with self.log.open("rb") as log:
-            log.seek(max(self._log_start, self.log.stat().st_size - 50_000))
-            return log.read().decode(errors="replace")
+        """The end of what it wrote. Call it once the child has ended."""
+        assert self._output
+        return self._output.tail()
 
 
 async def run_role(config: Config, role: str, *args: str, **variables: str) -> None:

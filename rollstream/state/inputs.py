@@ -7,6 +7,7 @@ a crash at any point only means that the next learner does it.
 
 import ast
 import hashlib
+import hmac
 import logging
 import re
 import sysconfig
@@ -18,8 +19,8 @@ from typing import Any
 
 import msgspec
 
-from rollstream.common.free_form import NOT_SAVED
-from rollstream.common.text import is_secret, without_secrets
+from rollstream.common.free_form import NOT_SAVED, withheld
+from rollstream.common.text import SecretTest, is_secret, may_be_secret, without_secrets
 from rollstream.pipeline.sources import source_name
 from rollstream.pipeline.spool import Spool
 from rollstream.pipeline.steering import Steering
@@ -29,6 +30,7 @@ from rollstream.schemas.errors import InputError
 from rollstream.schemas.run_folder import RunFolder
 from rollstream.state import migrations
 from rollstream.state.checkpoints import Checkpoints, write_atomically
+from rollstream.state.digest_key import key_file, user_key
 
 REWARD_KEYS = ("reward.fn", "rollout.workflow")
 ALL_KEYS = (*REWARD_KEYS, "learner.advantage")
@@ -36,25 +38,30 @@ ALL_KEYS = (*REWARD_KEYS, "learner.advantage")
 _REFERENCE = re.compile(r"(?P<where>.+\.py|\w+(\.\w+)*):(?P<name>[\w.]+)")
 
 
-def reward_digests(config: Config, keys: Collection[str] = REWARD_KEYS) -> dict[str, str]:
+def reward_digests(
+    config: Config, keys: Collection[str] = REWARD_KEYS, digest_key: bytes | None = None
+) -> dict[str, str]:
     """A digest for each config key, which is the same wherever the project lies.
 
-    It covers the key's settings without their secrets, and the bytes of the files that they name
-    and of the user's modules that those import. A key whose file is not here is left out, as is
-    one of which a saved config lacks a value.
+    One that covers more than a saved config shows could be searched for a short secret. So it is
+    keyed, by default with the user's key, and ends in "@" and that key's id.
     """
-    folders, digests = [Path(each) for each in config.run.import_path], {}
-    for key in keys:
-        functions, settings = _functions_and_settings(config, key)
-        if NOT_SAVED in str(settings):
-            continue
-        # A part's name is no setting, whatever it looks like.
-        items = settings.items() if isinstance(settings, dict) else enumerate(settings)
-        public = [[name, without_secrets(each, is_secret)] for name, each in items]
-        with suppress(OSError):
-            elsewhere = [each for name in functions for each in _folders_on_path(name, folders)]
-            digests[key] = migrations.DIGEST_PREFIX + _digest_of(public, [*folders, *elsewhere])
+    saved = msgspec.convert(withheld(msgspec.to_builtins(config)), Config)
+    digests = _plain_digests(config, keys)
+    for key, plain in digests.items():
+        shown = _settings_without(_is_left_out, saved, key)
+        if _settings_without(is_secret, config, key) != shown:
+            digest_key = digest_key or user_key()
+            keyed, key_id = _keyed(plain, digest_key), _keyed("id", digest_key)
+            digests[key] = f"{migrations.DIGEST_PREFIX}{keyed}@{key_id}"
     return digests
+
+
+def has_other_key(stored: Mapping[str, str], ours: Mapping[str, str]) -> bool:
+    """Whether any two digests were keyed differently, and so differ whatever they cover."""
+    both = [(stored.get(key, ""), digest) for key, digest in ours.items()]
+    key_ids = [[each.partition("@")[2] for each in pair] for pair in both]
+    return any(old and new and old != new for old, new in key_ids)
 
 
 def changed_keys(
@@ -66,11 +73,44 @@ def changed_keys(
 
     def is_same(key: str) -> bool:
         if not migrations.is_first_digest(stored[key]):
-            return stored[key] == ours[key]
+            # A stored one may be from before digests had keys.
+            lacks_key = "@" in ours[key] and "@" not in stored[key]
+            return stored[key] == (_plain_digests(config, [key]) if lacks_key else ours).get(key)
         _, settings = _functions_and_settings(config, key)
         return stored[key] == _digest_of(migrations.as_first_digested(settings), folders)
 
     return [key for key in ours if key in stored and not is_same(key)]
+
+
+def _plain_digests(config: Config, keys: Collection[str]) -> dict[str, str]:
+    """Digests without a key. They are for comparing, and may not be fit to save.
+
+    Each covers the settings without those that are surely secrets, and the bytes of the files that
+    they name and of the user's modules that those import. A config key whose file is not here is
+    left out, as is one of which a saved config lacks a value.
+    """
+    folders, digests = [Path(each) for each in config.run.import_path], {}
+    for key in keys:
+        functions, settings = _functions_and_settings(config, key)
+        if NOT_SAVED in str(settings):
+            continue
+        covered = _settings_without(is_secret, config, key)
+        with suppress(OSError):
+            elsewhere = [each for name in functions for each in _folders_on_path(name, folders)]
+            digests[key] = migrations.DIGEST_PREFIX + _digest_of(covered, [*folders, *elsewhere])
+    return digests
+
+
+def _is_left_out(name: str, value: Any) -> bool:
+    """Whether a saved config lacks the setting, or a digest would."""
+    return may_be_secret(name, value) or is_secret(name, value)
+
+
+def _settings_without(hides: SecretTest, config: Config, key: str) -> list[Any]:
+    _, settings = _functions_and_settings(config, key)
+    # A part's name is no setting, whatever it looks like.
+    items = settings.items() if isinstance(settings, dict) else enumerate(settings)
+    return [[name, without_secrets(each, hides)] for name, each in items]
 
 
 def _functions_and_settings(config: Config, key: str) -> tuple[list[str], Any]:
@@ -161,6 +201,10 @@ def _files_of(module: str, folders: Sequence[Path]) -> Iterator[Path]:
 
 def _digest(data: bytes) -> str:
     return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+def _keyed(text: str, key: bytes) -> str:
+    return hmac.digest(key, text.encode(), "sha256")[:8].hex()
 
 
 log = logging.getLogger(__name__)
@@ -255,6 +299,12 @@ async def note_inputs(config: Config, store: Store, data: Spool, *, refresh: boo
     if epochs < before and (removed := await steering.shorten(rows, before, epochs)):
         log.warning("data.epochs is now %d, so %d waiting tasks are removed.", epochs, removed)
 
+    if has_other_key(inputs.code, code):
+        log.warning(
+            "The run last started with another key than %s, so the values that you pass to your "
+            "code cannot be compared, and count as changed.",
+            key_file(),
+        )
     changed = changed_keys(config, inputs.code, code)
     inputs.applied_code = {key: inputs.code[key] for key in changed} | inputs.applied_code
     inputs.changed_code |= set(changed)

@@ -7,6 +7,7 @@ go by, and must name the same model, data and reward as the run's own.
 import asyncio
 import socket
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
@@ -22,7 +23,14 @@ from rollstream.schemas.messages import Process, decode, encode
 from rollstream.schemas.run_folder import RunFolder
 from rollstream.state import folder
 from rollstream.state.checkpoints import Checkpoints
-from rollstream.state.inputs import ALL_KEYS, changed_keys, reward_digests
+from rollstream.state.digest_key import key_file, redis_key
+from rollstream.state.inputs import (
+    ALL_KEYS,
+    REWARD_KEYS,
+    changed_keys,
+    has_other_key,
+    reward_digests,
+)
 
 Intent = Literal["read", "write", "lead"]
 
@@ -37,6 +45,11 @@ class Home(Struct):
     """The names of its model, data, reward and workflow, by config key."""
     code: dict[str, str] = {}
     """The digests of the reward, the workflow and the advantage when the run last started."""
+
+
+def digests(config: Config, keys: Collection[str] = REWARD_KEYS) -> dict[str, str]:
+    """The digests of the user's code, as Redis keeps them for the run's other machines."""
+    return reward_digests(config, keys, redis_key(config))
 
 
 async def prove(
@@ -63,6 +76,13 @@ async def prove(
         names = _project(config)
         keys = [key for key in names if home.project.get(key, names[key]) != names[key]]
         if started and intent == "write":
+            code = digests(config) if code is None else code
+            if not keys and has_other_key(home.code, code):
+                raise InputError(
+                    "Cannot tell whether this config passes the run's values to your code. Use "
+                    f"the same Redis password as {home.host}, or without one, copy its "
+                    f"rollstream/digest-key to {key_file()}."
+                )
             keys += changed_keys(config, home.code, code)
         if keys:
             where = f"{home.folder} on {home.host}"
@@ -129,9 +149,7 @@ async def _home(store: Store) -> Home | None:
 
 def _home_of(config: Config) -> Home:
     run_id, host = folder.ensure_id(config.run_folder), socket.gethostname()
-    return Home(
-        run_id, str(config.folder), host, _project(config), reward_digests(config, ALL_KEYS)
-    )
+    return Home(run_id, str(config.folder), host, _project(config), digests(config, ALL_KEYS))
 
 
 def _project(config: Config) -> dict[str, str]:

@@ -139,7 +139,7 @@ async def test_a_tools_error_quotes_no_value_of_the_environment(monkeypatch):
     script = Script(hermes("connect") + END, f"Sorry{END}")
     async with scripted(script, REWRITING, **using("connect")) as rig:
         (trajectory,) = await rig.sample()
-    assert results(trajectory) == ["Error: OSError: *** is taken"]
+    assert results(trajectory) == ["Error: OSError: <SEAT> is taken"]
 
 
 async def test_a_tool_that_hangs_times_out_and_calls_end_with_the_turns():

@@ -1,8 +1,6 @@
 """Secrets reach nothing that is saved or shown, and settings that resemble them do."""
 
 import json
-import os
-import subprocess
 import sys
 import tomllib
 
@@ -13,11 +11,11 @@ import tomli_w
 from rollstream.common.config_files import load_config, load_record, to_toml
 from rollstream.common.free_form import DECLARED_OPTIONS, NOT_SAVED
 from rollstream.common.imports import load
-from rollstream.common.text import for_terminal, without_secrets
+from rollstream.common.text import for_terminal, redacted_output, without_secrets
 from rollstream.common.user_code import describe
-from rollstream.processes.children import role_environment
+from rollstream.processes.children import Child, role_environment
 from rollstream.rollout.rewards.function import BUILT_IN
-from rollstream.schemas.config import Config, with_settings
+from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError
 from rollstream.state.inputs import changed_keys, reward_digests
 from rollstream.workers.scorer.pool import PrintForwarder
@@ -221,30 +219,80 @@ def test_a_secret_is_in_no_message_or_print(config_with, monkeypatch, capsys, te
         assert "Zq7x" not in shown and text[:3] in shown
 
 
-def test_a_secret_is_in_nothing_that_a_role_writes_to_its_log(tmp_path):
+async def test_a_secret_is_in_nothing_that_a_role_writes_to_its_log(tmp_path, monkeypatch):
     (tmp_path / "workers_own.py").write_text(
-        "import logging\n"
+        "import logging, subprocess\n"
         "async def main(config):\n"
         "    key = config.rollout.workflow_kwargs['seat']\n"
         "    print('printed', key)\n"
         "    logging.getLogger('library').error('logged %s', key)\n"
+        "    logging.getLogger('rollstream').warning('We train on.')\n"
+        "    subprocess.run(['echo', 'echoed', key])\n"
         "    raise KeyError('raised ' + key)\n"
     )
-    config = with_settings(Config(), {"rollout.workflow_kwargs": {"seat": "Zq7xW2kP"}})
+    monkeypatch.chdir(tmp_path)
+    config = loaded(tmp_path, {"rollout.workflow_kwargs": {"seat": "Zq7xW2kP", "split": "train"}})
     as_a_role = (
         "import runpy; from rollstream import workers; workers.ROLES['own'] = 'workers_own'; "
         "runpy.run_module('rollstream.workers', run_name='__main__')"
     )
-    done = subprocess.run(
-        [sys.executable, "-c", as_a_role, "own"],
-        env=os.environ | role_environment(config),
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
-    log = done.stdout + done.stderr
+    command, file = [sys.executable, "-c", as_a_role, "own"], tmp_path / "own.log"
+    async with Child(command, role_environment(config), file) as child:
+        await child.wait()
+    log = file.read_text()
+    assert " WARNING We train on.\n" in log
     assert "Zq7x" not in log and "Traceback" in log
-    assert all(f"{how} ***" in log for how in ("printed", "logged", "raised"))
+    assert all(f"{how} <seat>" in log for how in ("printed", "logged", "echoed", "raised"))
+
+
+@pytest.mark.parametrize("value", ["x", "ab", "42", "482", "Zq7", "tuna", "no", "/Zq7+x=", "a'\\é"])
+def test_a_value_of_any_length_gives_way_to_its_name(config_with, value):
+    config_with({"seat": value})
+    assert redacted_output(f"Refused {value}.") == "Refused <seat>."
+    assert describe(KeyError(value)).replace('"', "'") == "KeyError: '<seat>'"
+    assert redacted_output("Refused <seat>, tunas, 14820") == "Refused <seat>, tunas, 14820"
+
+
+@pytest.mark.parametrize("value", ["swordfish", "Tuna", "ab", "482", "/Zq7+x="])
+def test_a_variable_of_any_name_and_value_gives_way_to_its_name(config_with, monkeypatch, value):
+    monkeypatch.setenv("SEAT", value)
+    config_with({})
+    assert redacted_output(f"Refused:\\n{value}.") == "Refused:\\n<SEAT>."
+
+
+def test_what_most_texts_have_is_hidden_only_after_its_name(config_with, monkeypatch, tmp_path):
+    for name, value in {"SEAT_NO": "7", "FAST": "true", "USER": "root", "DATA": tmp_path}.items():
+        monkeypatch.setenv(name, str(value))
+    config_with({"separator": ","})
+    harmless = f'File "{tmp_path}/a.py", line 7: it is true that 7 has no root'
+    assert redacted_output(harmless) == harmless
+    assert redacted_output("{'seat_no': '7'} --seat-no 7") == (
+        "{'seat_no': '<SEAT_NO>'} --seat-no <SEAT_NO>"
+    )
+
+
+async def test_a_servers_log_has_none_of_its_arguments(tmp_path):
+    args = ["--pin", "482", "--seat=47", "--hf-overrides", '{"a": {"b": ["marlin", 9315]}}']
+    config = loaded(tmp_path, {"inference.args": args, "inference.env": {"LICENSE": "tuna"}})
+    server = (
+        "import argparse, json, os, time\n"
+        "parser = argparse.ArgumentParser()\n"
+        "for flag in '--pin', '--seat', '--hf-overrides':\n"
+        "    parser.add_argument(flag, type=json.loads)\n"
+        "print('2026-01-01 12:00:00,000 INFO non-default args:', vars(parser.parse_args()))\n"
+        "os.write(2, b'47 layers \\xff\\nValueError: tu')\n"
+        "time.sleep(0.1)\n"
+        "os.write(2, os.environ['LICENSE'][2:].encode())\n"
+        "os._exit(1)\n"
+    )
+    log = tmp_path / "server.log"
+    async with Child([sys.executable, "-c", server, *args], config.inference.env, log) as child:
+        await child.wait()
+        assert "ValueError: <LICENSE>" in str(child.error("The server"))
+    assert log.read_bytes() == (
+        b"2026-01-01 12:00:00,000 INFO non-default args: {'pin': <--pin>, 'seat': <--seat>, "
+        b"'hf_overrides': {'a': {'b': ['<b>', <b>]}}}\n47 layers \xff\nValueError: <LICENSE>"
+    )
 
 
 def test_ordinary_messages_stay_as_they_are(config_with):
