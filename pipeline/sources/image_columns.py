@@ -36,6 +36,8 @@ class ImageSettings(NamedTuple):
     max_pixels: int = MAX_PIXELS
     refusal: Callable[[], str] = str
     """Why the model takes no images, or "". It is asked only once a row seems to have one."""
+    is_blind_on_purpose: bool = False
+    """The config says so, with `model.images = false`."""
 
 
 ANY_IMAGES = ImageSettings()
@@ -50,7 +52,7 @@ def image_settings(model: ModelConfig) -> ImageSettings:
             log.warning("Columns such as `image` are not shown to the model: %s", reason)
         return reason
 
-    return ImageSettings(model.max_image_pixels, refusal)
+    return ImageSettings(model.max_image_pixels, refusal, model.images is False)
 
 
 class Found(NamedTuple):
@@ -145,6 +147,11 @@ def refuse_bare_markers(
             raise InputError(
                 f"it has 0 images, and its prompt has {markers} {MARKER} markers. "
                 f"{quoted(column)} {cause}."
+            )
+        if has_files and not settings.is_blind_on_purpose:
+            raise InputError(
+                f"its {MARKER} marker stands for the file in {quoted(column)}, and "
+                f"{settings.refusal()} To train without the images, set model.images = false."
             )
 
 

@@ -14,7 +14,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rollstream.common.vision import refusal_of_images
 from rollstream.control.session import TrainControl, control_training, open_session
 from rollstream.learner.schedule import learning_rate
 from rollstream.monitor.concerns import idle_settings
@@ -53,7 +52,7 @@ async def sft(config: Config) -> Ending:
     folder.refuse_overwriting(config)
     base = base_model.to_go_on_from(config.folder, config)
     config = base.pin(config)
-    has_images = not refusal_of_images(config.model) and any(row.images for row in _rows(config))
+    has_images = config.model.images is not False and any(row.images for row in _rows(config))
     config, run = with_images_decided(config, in_data=has_images), config.run_folder
     if _is_already_finished(config):
         return "already finished"

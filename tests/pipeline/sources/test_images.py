@@ -14,7 +14,8 @@ import pytest
 from PIL import Image
 
 from rollstream.common.media import decoded, digest, hashes_in, reference
-from rollstream.pipeline.sources import ImageSettings, read_rows, to_rows
+from rollstream.pipeline.sources import ImageSettings, image_settings, read_rows, to_rows
+from rollstream.schemas.config import ModelConfig
 from rollstream.schemas.config.rollout import DataConfig
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.messages import Row
@@ -261,6 +262,14 @@ def test_a_model_for_text_keeps_paths_as_columns_and_refuses_pixels(folder):
     assert row_of({"prompt": "<image>", "image": None}, for_text).prompt == "<image>"
     with pytest.raises(InputError, match="it has an image, and the model has no vision tower"):
         row_of({"prompt": "p", "image": RED}, for_text)
+
+
+def test_a_question_about_a_picture_is_trained_blind_only_on_purpose(tiny_model):
+    record, path = {"prompt": "<image> How many?", "image": "a.png"}, str(tiny_model)
+    with pytest.raises(InputError, match=r"no vision tower.*set model\.images = false"):
+        row_of(record, image_settings(ModelConfig(path=path)))
+    row = row_of(record, image_settings(ModelConfig(path=path, images=False)))
+    assert row.prompt == record["prompt"]
 
 
 def test_only_images_need_pillow():
