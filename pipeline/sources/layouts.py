@@ -98,7 +98,7 @@ def _code_task(record: Record, config: DataConfig) -> Field | None:
 
 
 def _alpaca(record: Record, instruction: Field, config: DataConfig, is_guessed: bool) -> Record:
-    """The instruction and its input are one message, after any `system` and `history`."""
+    """The instruction and its input are one message, after any `history`."""
     in_template = _in_template(config)
     if in_template and ("prompt" not in in_template or in_template & {INSTRUCTION, *_INPUTS}):
         return {}
@@ -107,7 +107,7 @@ def _alpaca(record: Record, instruction: Field, config: DataConfig, is_guessed: 
     inputs = [_value(record, name) for name in _INPUTS if name != folded(config.answer_column)]
     texts = [_as_text(each) for each in (instruction.value, *inputs) if each not in (None, [], {})]
     asked = "\n\n".join(text for text in texts if text.strip())
-    earlier = [*_system_turn(record), *_history(record)]
+    earlier = _history(record)
     return {instruction.name: [*earlier, {"role": "user", "content": asked}] if earlier else asked}
 
 
@@ -143,8 +143,6 @@ def _chat(record: Record, asked: Field, keep_reply: bool, is_guessed: bool) -> R
             # Shared chats often break off after a question.
             while turns[-1].get("role") != "assistant":
                 turns.pop()
-        if "system" not in roles:
-            turns = [*_system_turn(record), *turns]
     changes = {asked.name: turns} if is_guessed or turns != given else {}
     functions = record.get("functions")
     has_functions = isinstance(functions, list) and all(isinstance(f, dict) for f in functions)
@@ -206,21 +204,16 @@ def _wrapped(function: Record) -> Record:
 
 def missing_system_turn(row: Row, config: DataConfig) -> list[Message]:
     """The system message in a column of its own, as OpenOrca has, unless the prompt has one."""
-    if not find(row.extra, _SYSTEM_PROMPTS):
+    values = (_value(row.extra, column) for column in _SYSTEM_PROMPTS)
+    texts = [value for value in values if isinstance(value, str) and value.strip()]
+    if not texts or _in_template(config).intersection(_SYSTEM_PROMPTS):
         return []
     if isinstance(row.prompt, str):
         # A rendered prompt is whole.
         has_one = bool(CONTROL_TOKEN_START.match(row.prompt.lstrip()))
     else:
         has_one = any(each["role"] in ("system", "developer") for each in row.prompt)
-    if has_one or _in_template(config).intersection(_SYSTEM_PROMPTS):
-        return []
-    return next(filter(None, (_system_turn(row.extra, each) for each in _SYSTEM_PROMPTS)), [])
-
-
-def _system_turn(record: Record, column: str = "system") -> list[Message]:
-    text = _value(record, column)
-    return [{"role": "system", "content": text}] if isinstance(text, str) and text.strip() else []
+    return [] if has_one else [{"role": "system", "content": texts[0]}]
 
 
 def _in_template(config: DataConfig) -> set[str]:
