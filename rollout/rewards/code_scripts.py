@@ -6,6 +6,7 @@ import importlib.util
 import re
 import reprlib
 import sys
+from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
@@ -75,7 +76,8 @@ def read_script(source: str, setup: str, entry_point: str, prompt: str) -> Scrip
     free = free_names(sources)
     usual = _usual_imports(whole)
     first_lines = [usual[name] for name in sorted(free & usual.keys())]
-    imports = _imported([*ast.parse("\n".join(first_lines)).body, *whole.body])
+    in_tests = [line for node in ast.walk(whole) for line in _lines_of_test(node)]
+    imports = _imported([*ast.parse("\n".join(first_lines)).body, *whole.body, *in_tests])
     names = {name for name in free - usual.keys() - {*dir(builtins)} if not name.startswith("__")}
     names |= _taken_from_program(whole)
     is_self_contained = not (names or entry_point or imports & {*PROGRAM_MODULES})
@@ -89,7 +91,7 @@ def read_script(source: str, setup: str, entry_point: str, prompt: str) -> Scrip
             f"got tests that have their own {tested}, and never use the reply's program. "
             f"They can import it as {PROGRAM_MODULES[0]}"
         )
-    if "pytest" in imports and not is_pytest:
+    if not is_pytest and "pytest" in imports | _imported(ast.walk(whole)):
         # A script that uses `pytest.raises` or `pytest.approx`.
         is_pytest = True
         sources = ["__name__ = '__main__'", *sources, "def test_script_ended(): pass"]
@@ -151,6 +153,12 @@ def _is_test(definition: ast.stmt) -> bool:
     return any(isinstance(node, _FUNCTIONS) and node.name.startswith("test") for node in inside)
 
 
+def _lines_of_test(node: ast.AST) -> list[ast.stmt]:
+    if isinstance(node, _FUNCTIONS) and (node.name.startswith("test") or node.name == "check"):
+        return node.body
+    return []
+
+
 def _is_plain_function(node: ast.stmt) -> bool:
     return isinstance(node, ast.FunctionDef) and not (node.decorator_list or ast.unparse(node.args))
 
@@ -181,8 +189,9 @@ def _require_running_assert(tree: ast.Module, source: str) -> None:
     )
 
 
-def _imported(body: list[ast.stmt]) -> set[str]:
-    """The packages that are imported unconditionally."""
+def _imported(nodes: Iterable[ast.AST]) -> set[str]:
+    """The packages that these nodes import, whatever the nodes inside them do."""
+    body = list(nodes)
     modules = [each.name for n in body if isinstance(n, ast.Import) for each in n.names]
     modules += [n.module for n in body if isinstance(n, ast.ImportFrom) and n.module]
     return {module.partition(".")[0] for module in modules}

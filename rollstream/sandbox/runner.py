@@ -382,7 +382,11 @@ def _test_modules() -> list[tuple[str, CodeType]]:
 @cache
 def _files_of(*modules: str) -> list[str]:
     """The files and folders of installed modules, with the libraries that their wheels bring."""
-    # Importing them also leaves their bytecode, which a sandbox could not write.
-    files = [Path(str(importlib.import_module(name).__file__)) for name in modules]
+    try:
+        # Importing them also leaves their bytecode, which a sandbox could not write.
+        files = [Path(str(importlib.import_module(name).__file__)) for name in modules]
+    except Exception as error:
+        needed = f"The sandbox needs {', '.join(modules)}"
+        raise SandboxError(f"{needed}, and one cannot be imported: {error!r}.") from None
     paths = [str(file.parent if file.name == "__init__.py" else file) for file in files]
     return list(filter(os.path.exists, [*paths, *(f"{path}.libs" for path in paths)]))

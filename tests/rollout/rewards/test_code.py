@@ -255,6 +255,38 @@ def test_a_pytest_that_does_not_run_is_an_error_and_no_score(code, monkeypatch):
         msgspec.structs.replace(code, timeout=29)(DIVIDE, PYTEST_FILE)
 
 
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (None, "No module named 'stand_in'"),
+        ("raise RuntimeError('half installed')", "half installed"),
+    ],
+)
+def test_a_package_of_pytest_that_is_missing_or_broken_is_named(
+    code, monkeypatch, tmp_path, source, cause
+):
+    if source:
+        (tmp_path / "stand_in.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(runner, "_PYTEST_MODULES", (*runner._PYTEST_MODULES, "stand_in"))
+    with pytest.raises(SandboxError, match=f"pytest.*{cause}"):
+        msgspec.structs.replace(code, timeout=29)(DIVIDE, PYTEST_FILE)
+
+
+def test_a_sandbox_without_pytest_is_an_error_and_no_score(code, monkeypatch):
+    monkeypatch.setattr(runner, "_PYTEST_MODULES", ())
+    with pytest.raises(SandboxError, match="No module named 'pytest'"):
+        msgspec.structs.replace(code, timeout=29)(DIVIDE, PYTEST_FILE)
+
+
+def test_imports_inside_a_test_are_provided_or_refused(code):
+    tests = "def check(f):\n    from %s import approx\n    assert f(0.1, 0.2) == approx(0.3)"
+    assert code(ADD, tests % "pytest", entry_point="add") == 1
+    assert code(ADD.replace("+", "-"), tests % "pytest", entry_point="add") == 0
+    with pytest.raises(TaskError, match="no_such_package, which is not installed"):
+        code(ADD, tests % "no_such_package", entry_point="add")
+
+
 NEEDS_PYTEST = "import pytest\ndef test_add(): assert add(1, 2) == 'hidden-3'"
 KNOWS = "def add(a, b): return 'hidden-3'"
 
