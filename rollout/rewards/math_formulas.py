@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
+from fractions import Fraction
 from itertools import product
 from typing import Any
 
@@ -226,6 +227,19 @@ def _same_number(a: Any, b: Any) -> bool | None:
         scale = 1 if size >= _SMALL else 10 ** sympy.ceiling(sympy.log(size, 10).evalf())
         return bool(gap <= scale * sympy.Rational(5, 10**7))
     # sympy raises if it cannot tell the gap from 0, and its errors have no common base.
+    except Exception:
+        return None
+
+
+def real_number(readings: list[Any]) -> Fraction | None:
+    """The first reading as a fraction, good to 30 digits. None unless it is in a float's range."""
+    if not (readings and _is_number(readings[0])):
+        return None
+    try:
+        value = _exact(readings[0])
+        if not 1e-300 < abs(value.evalf()) < 1e300 and value != 0:
+            return None
+        return Fraction(str(value if value.is_Rational else value.evalf(30)))
     except Exception:
         return None
 

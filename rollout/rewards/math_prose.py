@@ -1,4 +1,4 @@
-"""Reads the words around values: those that deny one, offer a choice of them, or list several."""
+"""Reads the words around values: those that deny one, or list several."""
 
 import re
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ from rollstream.rollout.rewards.math_answers import (
 )
 from rollstream.rollout.rewards.math_formulas import GROUP
 
-_BOXED = rf"(?:\$|\\\()?\\boxed\{{{GROUP}\}}(?:\$|\\\))?"
-_AMOUNT = (
-    rf"(?>{_BOXED}|\$[^$\s](?:[^$\n]{{0,80}}[^$\s])?\$(?!\d)|\\\(.{{1,80}}?\\\)"
+BOXED = rf"(?:\$|\\\()?\\boxed\{{{GROUP}\}}(?:\$|\\\))?"
+AMOUNT = (
+    rf"(?>{BOXED}|\$[^$\s](?:[^$\n]{{0,80}}[^$\s])?\$(?!\d)|\\\(.{{1,80}}?\\\)"
     r"|(?<![A-Za-z\d_.^])-?(?:\\?\$)?(?:\d|\\frac|\\sqrt)(?:[A-Za-z\d/^{}%\\]|[,.]\d)*)"
 )
-_VALUE = rf"(?:{_AMOUNT}|(?-i:\([A-J]\)|\b[B-HJ]\b|\b[AI]\b(?!['’]| (?!or |and )[a-z])))"
+VALUE = rf"(?:{AMOUNT}|(?-i:\([A-J]\)|\b[B-HJ]\b|\b[AI]\b(?!['’]| (?!or |and )[a-z])))"
 _FILLER = (
     r"(?:[ *]+(?:be|been|equals?|to|exactly|really|that|whether|if|it|it's|is|the|final|correct"
     r"|answer|option|x|=)(?![\w'])){0,6}[ *:]*"
@@ -29,11 +29,11 @@ _NOT = r"(?:\bnot|n['’]t|\bcannot|\bnever|\bneither|\bnor|\bno longer|\bunlike
 _DENIAL = re.compile(
     rf"(?:(?:\b(?:answer|result)(?: [a-z]+){{0,2}}?|\bit(?: is|'s)(?: [a-z]+ly)?)[ *:]*{_NOT}"
     rf"|{_NOT} (?:think|believe|sure|know)|\bI doubt|答案不是|(?:,|####) not(?= \W*boxed))"
-    rf"{_FILLER}(?P<before>{_VALUE})"
+    rf"{_FILLER}(?P<before>{VALUE})"
     # A question may ask which statement is wrong, so a letter or `Step 3` can be a right answer.
-    rf"|(?:^|(?<=[.,] )|(?<=but )|(?<=so ))(?=\S*\d)(?P<wrong>{_AMOUNT}) is (?:wrong|incorrect)"
-    rf"|(?P<rejected>{_AMOUNT}),? which (?:is|was) (?:wrong|incorrect|not right|not correct)"
-    rf"|(?P<after>{_VALUE}) (?:is not|isn't|cannot be) the (?:correct |right |final )?answer",
+    rf"|(?:^|(?<=[.,] )|(?<=but )|(?<=so ))(?=\S*\d)(?P<wrong>{AMOUNT}) is (?:wrong|incorrect)"
+    rf"|(?P<rejected>{AMOUNT}),? which (?:is|was) (?:wrong|incorrect|not right|not correct)"
+    rf"|(?P<after>{VALUE}) (?:is not|isn't|cannot be) the (?:correct |right |final )?answer",
     re.IGNORECASE | re.MULTILINE,
 )
 # Around a denial, these make it a step of an argument, or one of another value.
@@ -44,17 +44,18 @@ _ANSWERS = re.compile(r"\\boxed|####|answer(?: is|:) *\S*\d", re.IGNORECASE)
 _BOUND = r"(?:more|less|greater|fewer|larger|smaller|bigger|higher|lower) than(?: or equal to)?"
 _ANY_BOUND = rf"(?:{_BOUND}|at least|at most|above|below|over|under)"
 _SET_ASIDE = re.compile(
+    r"(?P<bracket>\()?(?:(?<= )- )?(?:\band )?"
     rf"(?:{_NOT}|(?<!no ){_BOUND}|(?:other|rather) than|anything but|except|instead of"
-    rf"|不是|不等于|不为){_FILLER}{_VALUE}",
+    rf"|不是|不等于|不为){_FILLER}{VALUE}(?: or {VALUE})*(?(bracket)\)?)",
     re.IGNORECASE,
 )
 _QUALIFIED = re.compile(
-    rf"(?:not|{_ANY_BOUND}) {_AMOUNT}|{_AMOUNT} or (?:more|less|fewer)", re.IGNORECASE
+    rf"(?:not|{_ANY_BOUND}) {AMOUNT}|{AMOUNT} or (?:more|less|fewer)", re.IGNORECASE
 )
 _ONLY_A_BOUND = re.compile(
     # "At least 4 buses" is how one answers a question for the fewest.
-    rf"(?:answer is:?|answer:|####) (?!at (?:least|most) {_AMOUNT} [a-z])"
-    rf"(?:{_ANY_BOUND} {_AMOUNT}|one of [^.]*)",
+    rf"(?:answer is:?|answer:|####) (?!at (?:least|most) {AMOUNT} [a-z])"
+    rf"(?:{_ANY_BOUND} {AMOUNT}|one of [^.]*)",
     re.IGNORECASE,
 )
 _SECOND_THOUGHT = re.compile(
@@ -63,17 +64,6 @@ _SECOND_THOUGHT = re.compile(
     r"|\b(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not right|not correct)|不对[,.!])",
     re.IGNORECASE,
 )
-_CANDIDATE = rf"(?:{_VALUE}|\b(?:yes|no(?! [a-z])|true|false)\b)"
-_ALTERNATIVES = re.compile(
-    rf"(?P<range>between )?(?P<first>{_CANDIDATE})\**(?P<noun> (?!or\b|and\b)[a-z]+)?[,.]? \(?"
-    r"(?(range)and|(?:or|(?P<joined>to|and)))"
-    r"(?P<unsure>,? (?:maybe|perhaps|possibly|else|it (?:is|(?:could|might|may) be)),?)*"
-    # With another unit after it, the second value says the first again.
-    rf" \**(?=(?P<second>{_CANDIDATE}|(?:more|less|fewer)\b)(?(noun)(?(joined)|(?P=noun))))",
-    re.IGNORECASE,
-)
-# After "5 and 3" or "5 to 2", these show that the second value is no answer.
-_OF_ITS_OWN = re.compile(r" (?:is|was|does|fails|decimal|sig|[ds]\.? ?[pf]\b)(?! (?:also|too)\b)")
 _JOINT = re.compile(r",? ?\b(?:and|or)\b|[,;](?= *\Z| *\w+ ?[=:] *\Z)")
 _OPENS_WITH_A_CONDITION = re.compile(r"(?i:after|at|by|for|if|in|of|on|when|with)\b")
 _NOUN = re.compile(r"\b(?!(?:is|are|was|were|of|the|equals?)\b)([a-z]+?)s?\b")
@@ -88,7 +78,7 @@ def without_denials(text: str) -> tuple[str, list[str]]:
     """The text without such as "the answer is not 5", and the denied values that never return."""
     denied = []
     for denial in _DENIAL.finditer(text):
-        value = _unboxed(denial[denial.lastgroup or 0]).strip("$")
+        value = unboxed(denial[denial.lastgroup or 0]).strip("$")
         later = _DENIAL.sub(" ", text[denial.end() :])
         returns = re.search(rf"(?<![\w.]){re.escape(value)}(?!\.?\d|[A-Za-z])", later)
         if not (returns or _is_aside(denial) or _ANSWERS.search(later)):
@@ -112,45 +102,12 @@ def still_asserted(text: str) -> str:
     return _SET_ASIDE.sub(" ", text)
 
 
-def alternatives(text: str, start: int, end: int) -> list[list[str]]:
-    """Each pair such as "4 or 5" that has a part in the answer, which is `text[start:end]`."""
-    pairs = []
-    for match in _ALTERNATIVES.finditer(text):
-        if match.end("second") <= start or match.start() >= end:
-            continue
-        written = match["first"], match["second"]
-        pair = [_unboxed(value) for value in written]
-        shapes = {re.sub(r"\d+|\b[A-J]\b", "0", re.sub(r"[-$()]", "", value)) for value in pair}
-        # Beside a box, a value of another shape says the same again, as 0.33 does for 1/3.
-        is_repeated = "\\boxed" in "".join(written) and len(shapes) > 1 and not match["unsure"]
-        is_announced = re.search(
-            r"(?:answer is:?|answer:|####)[ *]*\Z", text[: match.start()], re.I
-        )
-        rest = text[match.end("second") :]
-        if match["joined"]:
-            is_offered = is_announced and not _OF_ITS_OWN.match(rest)
-        else:
-            # As in "$5, or 500 cents".
-            is_converted = re.search(r"(?:, |\()or $", match[0]) and not match["noun"]
-            is_offered = not (
-                is_converted and (_unit_in(rest.replace(")", " ")) or rest.startswith(" dozen"))
-            )
-        if is_offered and not is_repeated:
-            pairs.append(pair)
-    return pairs
-
-
-def last_value(text: str) -> tuple[int, int]:
-    """Where the last number or formula is. All of the text, if it has none."""
-    return [(0, len(text)), *(match.span() for match in re.finditer(_AMOUNT, text))][-1]
-
-
 def last_sentence(text: str) -> str:
     return re.split(r"\n|[.!?] +(?=[A-Z])", text.strip())[-1]
 
 
-def _unboxed(text: str) -> str:
-    return re.sub(_BOXED, lambda box: box[0].partition("{")[2].rpartition("}")[0], text)
+def unboxed(text: str) -> str:
+    return re.sub(BOXED, lambda box: box[0].partition("{")[2].rpartition("}")[0], text)
 
 
 class _Item(NamedTuple):
@@ -161,7 +118,7 @@ class _Item(NamedTuple):
 
 def _items_in(sentence: str) -> list[_Item]:
     """The values of "3 apples and 4 pears" or "2 hours 30 minutes". Empty if it is no list."""
-    parts = re.split(f"({_AMOUNT})", unstyled(_unboxed(sentence)))
+    parts = re.split(f"({AMOUNT})", unstyled(unboxed(sentence)))
     values, gaps = parts[1::2], [gap.lower() for gap in parts[::2]]
     if len(values) < 2 or re.search(r"[(\[{^_+*/<>\\]", "".join(gaps)):
         return []
@@ -169,13 +126,13 @@ def _items_in(sentence: str) -> list[_Item]:
     for gap in gaps[1:-1]:
         sides = _JOINT.split(gap, maxsplit=1)
         is_joined = len(sides) > 1 and not (_OPENS_WITH_A_CONDITION.match(gaps[0]) and "," in gap)
-        if not (is_joined or gap in (" to ", " remainder ") or _unit_in(gap) == gap.strip() != ""):
+        if not (is_joined or gap in (" to ", " remainder ") or unit_in(gap) == gap.strip() != ""):
             return []
         after.append(sides[0])
         before.append("".join(sides[1:]))
     return [
         _Item(
-            read_formula(f"{value} {_unit_in(following)}"),
+            read_formula(f"{value} {unit_in(following)}"),
             "".join(_NOUN.findall(following)[:1]),
             "".join(_NOUN.findall(leading)[-1:]),
         )
@@ -183,7 +140,7 @@ def _items_in(sentence: str) -> list[_Item]:
     ]
 
 
-def _unit_in(words: str) -> str:
+def unit_in(words: str) -> str:
     """The unit that they start with, if any."""
     word = "".join(words.split()[:1]).rstrip(".")
     quantity = read_quantity(f"1 {word}")
@@ -201,7 +158,7 @@ class ProseList(AnswerParts):
     @classmethod
     def read(cls, sentence: str) -> Self | None:
         has_words = re.search(
-            r"(?<!\\)\b(?!and)[A-Za-z]{3}", re.sub(_AMOUNT, "", unstyled(sentence))
+            r"(?<!\\)\b(?!and)[A-Za-z]{3}", re.sub(AMOUNT, "", unstyled(sentence))
         )
         items = _items_in(sentence) if has_words else []
         if not items:

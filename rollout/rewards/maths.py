@@ -30,12 +30,11 @@ from rollstream.rollout.rewards.math_answers import (
     words_of,
 )
 from rollstream.rollout.rewards.math_formulas import HAN, bare_formula, plainly_typeset, spelled_out
+from rollstream.rollout.rewards.math_hedges import hedges, last_value, settled, with_options_apart
 from rollstream.rollout.rewards.math_prose import (
     ProseList,
-    alternatives,
     is_qualified,
     last_sentence,
-    last_value,
     still_asserted,
     without_denials,
 )
@@ -123,34 +122,47 @@ class Math(Section, BuiltInReward, frozen=True):
         if not (expects_words or re.search(r"\d", text)):
             text = in_figures(text[-_MAX_UNMARKED:]) if _marked(text) is None else text
         ending, denied = without_denials(text[-_MAX_UNMARKED:])
-        text = text[:-_MAX_UNMARKED] + ending
-        marked = _marked(text)
-        if marked is None:
-            text = still_asserted(ending)
-        if isinstance(expected, Answer) and _is_doubted(expected, text, marked, denied):
+        earlier = text[:-_MAX_UNMARKED]
+        if _marked(earlier + ending) is None:
+            earlier, ending = "", still_asserted(ending)
+        if not isinstance(expected, Answer):
+            return float(_is_given(expected, earlier + ending, _marked(earlier + ending), prompt))
+        if any(agree(expected, read_formula(value)) for value in denied):
             return 0.0
-        return float(_is_given(expected, text, marked, prompt))
+        return float(_is_committed_to(expected, earlier, ending, prompt))
 
 
-def _is_doubted(expected: Answer, text: str, marked: str | None, denied: list[str]) -> bool:
-    """Whether a reply denies the expected value, or offers it as only one of several."""
-    text = text[-_MAX_UNMARKED:]
-    said, after = _announced(text)
+def _is_committed_to(expected: Answer, earlier: str, ending: str, prompt: Any) -> bool:
+    """Whether a reply gives the expected value, and not as only one of several."""
+    if expected.choice or options_in(expected.text):
+        ending = with_options_apart(ending)
+    is_marked = _marked(earlier + ending) is not None
+    place_of_answer = _place_of_mark if is_marked else _place_of_unmarked
+    ending = settled(expected, ending, place_of_answer)
+    if hedges(expected, ending, place_of_answer(ending)):
+        return False
+    marked = _marked(earlier + ending)
     if marked is not None:
-        boxes = (box.start() for box in _BOX.finditer(text))
-        start = max([-1, *boxes, *(line.start(1) for line in _HASHES.finditer(text))])
-        pairs = alternatives(text, start, start + 1) + alternatives(unstyled(marked), 0, 1)
-    elif said:
-        end = len(text) - len(after)
-        start = text.rfind(said, 0, end)
-        pairs = alternatives(text, start, start + len(re.split(r"[,;] ", said)[0]))
-    else:
-        pairs = alternatives(text, *last_value(text))
+        # A box may hold two values itself.
+        inside = settled(expected, unstyled(marked), lambda _: (0, 1))
+        if hedges(expected, inside, (0, 1)):
+            return False
+        marked = marked if inside == unstyled(marked) else inside
+    return _is_given(expected, earlier + ending, marked, prompt)
 
-    def is_expected(value: str) -> bool:
-        return agree(expected, read_formula(value))
 
-    return any(map(is_expected, denied)) or any(is_expected(a) != is_expected(b) for a, b in pairs)
+def _place_of_mark(text: str) -> tuple[int, int]:
+    boxes = (box.start() for box in _BOX.finditer(text))
+    start = max([-1, *boxes, *(line.start(1) for line in _HASHES.finditer(text))])
+    return start, start + 1
+
+
+def _place_of_unmarked(text: str) -> tuple[int, int]:
+    said, after = _announced(text)
+    if not said:
+        return last_value(text)
+    start = text.rfind(said, 0, len(text) - len(after))
+    return start, start + len(re.split(r"[,;] | (?:for|when|whether) (?=[a-z] )", said)[0])
 
 
 def _is_given(expected: Answer | AnswerParts, text: str, marked: str | None, prompt: Any) -> bool:

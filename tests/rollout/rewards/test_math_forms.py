@@ -154,7 +154,6 @@ $(-\infty, 0) \cup(1,+\infty)$ | [[(-∞,0)∪(1,+∞)]] | [[(1, +\infty)]]
 5 | The answer is 5 or 5.0 ; It takes 300 minutes, or 5 hours. | It is 4 or 5. ; Either 4 or 5
 5 | - | The answer is 5 or maybe 6. ; The answer is 5 (or 6). ; It is 4 cats or 5 cats
 5 | Of 4 or 6 ways, we keep 5. ; Between 1 and 9 there are 5. | It is between 4 and 5.
-5 | - | -
 5 | - | The answer is between 5 and 6.
 5 | - | The answer is 5 to 6.
 5 | - | It is $4$ or $5$.
@@ -163,16 +162,13 @@ $(-\infty, 0) \cup(1,+\infty)$ | [[(-∞,0)∪(1,+∞)]] | [[(1, +\infty)]]
 5 | - | The answer is at least 5. ; It is less than 5. ; The answer is anything but 5
 5 | - | The answer is > 5
 5 | [[5]] or, in words, five ; [[5]] or [[5.0]] | The answer is not [[5]]. ; [[5]] is wrong.
-5 | - | -
 5 | - | [[4]] or maybe [[5]]
 5 | - | [[5]] or 6
-5 | - | 4 or [[5]]
 5 | - | [[\text{not } 5]]
 5 | - | [[x \neq 5]]
 5 | - | [[\neq 5]]
 5 | - | [[>5]]
 5 | #### 5 apples | #### not 5 ; #### 5 or maybe 6 ; #### 5 apples or 6 apples
-5 | - | -
 5 | - | <answer>not 5</answer>
 5 | - | [[5 \text{ or } 6]]
 5 | - | [[\text{at least } 5]]
@@ -181,7 +177,6 @@ $(-\infty, 0) \cup(1,+\infty)$ | [[(-∞,0)∪(1,+∞)]] | [[(1, +\infty)]]
 5 | - | The answer is 5 apples and 4 pears. ; The answer is 5, 6 or 7. ; The answer is 4/5
 5 | - | I am not sure whether it is 5 ; The answer is 4, or perhaps 5
 B | The answer is not A. The answer is B. | The answer is not B. ; The answer is not (B).
-B | - | -
 B | - | I don't think the answer is B.
 B | - | The answer is B or maybe C.
 B | - | The answer is B, or possibly (C).
@@ -256,6 +251,42 @@ A | The answer is A and I am sure ; [[A]]. It is not A's fault. | The answer is 
 12 | The answer is 12. Some would say 13, which is wrong. | -
 48 | So 48 or 24? The first: \fbox{48} ; So 48 or 24? The first. ####48 | -
 Dividing by 11, we get h = 8 | [[8]] | [[11]]
+5 | x = -3 or [[5]] ; So $x = -3$ or $[[5]]$. ; 4 or [[5]] | [[4]] or 6 or [[5]] ; [[-3]] or 5
+5 | x = [[5]] or -3, which is impossible. ; [[5]] or -3 (rejected) | [[3]] or [[5]] ; 3 or 5
+5 | [[5]] or 300 minutes ; The answer is $5 or 500 cents. | [[5]] or 6 minutes ; It is 4 or 5!
+5 | [[5]] or 101 in binary ; [[5]] or 2 + 3 | [[5]] or 5.5 ; [[5]] or 1/2 ; It is 3 or 5 or 5.0
+5 | - | [[5]] or 5.0 or 6 ; It is 4 or 5 million ; The answer is 5 or 6 percent ; [[5]] or 500
+24 | [[24]] or 4! ; The answer is 24 or 4!. ; 4! or 24 ; [[4!]] or 24 | [[24]] or 5! ; [[23]] or 4!
+24 | [[24]] or [[4!]] ; [[24]] or 2^3*3 ; [[24]] or 4 x 6 ; [[24]] or 2 dozen | [[24]] or 4 x 7
+25\% | 25%, or 1 in 4 ; Answer: 25%, or 1 in 4. ; [[25\%]] or 1 out of 4 | 25%, or 1 in 5
+0.25 | 0.25 or 25% ; 25% or 0.25 ; 1 in 4, or 25% ; 25%, or 1 in 4 | 0.25 or 35% ; 0.35 or 25%
+0.25 | [[0.25 \text{ or } 25\%]] ; #### 0.25 or 25% ; 1/4 or 0.25 or 25% | 1/4 or 0.25 or 0.5
+0.25 | It is 0.25 (or 25 percent). ; [[\frac14]] or [[25\%]] | [[0.25 \text{ or } 0.5]]
+4 | - | 25%, or 1 in 4
+25 | [[25]] or 1/4 ; [[25]]% or 0.25 ; [[25]] or 5² ; [[25]] or 5 squared | [[25]] or 26%
+\frac{1}{3} | 1/3 or 0.333 ; 0.333 or 1/3 ; The answer is 1/3 or 33.3%. | 1/3 or 0.4 ; 1/3 or 0.343
+\frac{1}{3} | 1/3 or 0.333 or 33% ; $\frac13$ or $0.33$ | 1/3 or -0.333 ; [[0.33]] or 1/3 ; 0.333
+\frac{2}{3} | 2/3 or 0.666 ; 2/3 or about 0.67 ; [[2:3]] or 2 to 3 | 2/3 or 0.68 ; 2/3 or 3/4
+0.5 | - | 0.5 or 0.55 ; 0.5 or 0.6 ; 0.4 or 0.5
+1.5, 1.55 | [[1.5]] or [[1.55]] | [[1.5]]
+1.5 | 1.5 or 1 1/2 ; 3/2 or 1½ ; [[1.5]] or 1 and a half | 1.5 or 2 1/2
+\sqrt{2} | The answer is $\sqrt{2}$ or 1.414. | It is $\sqrt{2}$ or 1.732. ; [[\sqrt2]] or 3
+3000000 | 3,000,000 or 3 million ; [[3000000]] or 3 x 10^6 | 3,000,000 or 4 million
+45 | [[45^\circ]] or $\frac{\pi}{4}$ | [[45^\circ]] or $60^\circ$
+B | B and A is wrong ; The answer is B and A is wrong. ; Answer: (B), (C) is not | A or B ; B and A
+B | The answer is B, and A, C and D are wrong. ; [[B]] or 17 | Answer: A and B is wrong.
+B | - | The answer is B and A is also right. ; Answer: B and C are wrong.
+AD | The answer is A and D, and B is wrong. | Answer: A and D is wrong.
+B | Answer: **B** and **A** is wrong ; The answer is B, not A or C. | Answer: B and C is my choice
+B | The answer is B and C has no root. ; The answer is B or 17. | Answer: B and C is true as well
+5 | The answer is 5 (not 3 or 4). ; The answer is 5 and 12 students remain. | It is not 4 or 5.
+5 | [[5]] or -3, but x must be positive. | It is 4 or 5 dozen ; It is 4 or 5 degrees ; $2\pi$ or 5
+1500 | It is 1.5 thousand, or 1500. ; #### 1500 or 1.5k ; 1500 or 15 hundred | 1500 or 1.6k
+8 | [[8]] or 2**3 ; It is √64, or 8. ; 8 or 2 cubed ; 8 or 80e-1 | 8 or 2**4 ; 8 or 3 cubed
+5 | The answer is 5 (not 3). ; The answer is 5 and not 3. ; Answer: 5 - not 3 | Answer: 3 (not 5)
+5 | - | The answer is 5 (or 10/2) or 7.
+2x+2 | The answer is $2x+2$ or 2(x+1). | The answer is $2x+2$ or 2(x+2).
+2\pi | The answer is $2\pi$ or 360°. | The answer is $2\pi$ or $3\pi$.
 2 | 2 | H_2O ; The answer is H_2O. ; It is H2O ; [[H_2O]] ; The answer is CO_2.
 """
 CASES = [
