@@ -12,7 +12,7 @@ from rollstream.rollout.rewards.math_answers import Answer, agree, read_formula
 from rollstream.rollout.rewards.math_formulas import real_number
 from rollstream.rollout.rewards.math_prose import AMOUNT, VALUE, last_sentence, unboxed, unit_in
 
-Place = tuple[int, int]
+AnswerSpan = tuple[int, int]
 """Where a reply's answer starts and ends."""
 
 # Words after a number, and the formula that each stands for.
@@ -84,12 +84,12 @@ def with_options_apart(text: str) -> str:
     return _OTHER_OPTIONS.sub(r"\1. ", text)
 
 
-def last_value(text: str) -> Place:
+def last_value(text: str) -> AnswerSpan:
     """Where the last number or formula is. All of the text, if it has none."""
     return [(0, len(text)), *(match.span() for match in re.finditer(AMOUNT, text))][-1]
 
 
-def settled(expected: Answer, text: str, place_of_answer: Callable[[str], Place]) -> str:
+def settled(expected: Answer, text: str, place_of_answer: Callable[[str], AnswerSpan]) -> str:
     """The text with one form of an answer that it gives in several: the boxed or expected one."""
     while True:
         for pair in _pairs(text, place_of_answer(text)):
@@ -118,12 +118,12 @@ def _one_form(expected: Answer, pair: re.Match[str]) -> str:
     return ""
 
 
-def hedges(expected: Answer, text: str, place: Place) -> bool:
+def hedges(expected: Answer, text: str, place: AnswerSpan) -> bool:
     """Whether the answer of a settled text offers the expected value beside another."""
     return any(_has(expected, pair) and _is_a_choice(pair) for pair in _pairs(text, place))
 
 
-def _pairs(text: str, place: Place) -> Iterator[re.Match[str]]:
+def _pairs(text: str, place: AnswerSpan) -> Iterator[re.Match[str]]:
     """Each pair such as "4 or 5" that has a part in the answer."""
     start, end = place
     for pair in _PAIR.finditer(text):
