@@ -13,7 +13,7 @@ from torch import Tensor
 # Below this many multiplications, a call to oneDNN costs more than it saves.
 SMALLEST_PRODUCT = 2**21
 # From this many weights on, it is faster even for the few rows of a decoding step.
-SMALLEST_WEIGHT = 2**17
+SMALLEST_WEIGHT = 2**15
 # Rows of a product that is only added to a sum, and so can stay in the processor's cache.
 BLOCK_ROWS = 2048
 
@@ -23,11 +23,24 @@ def use_onednn() -> torch.library.Library:
     """Replaces this process's CPU kernels for the products in linear layers and in the head."""
     # The cache keeps the library alive, and with it the registration.
     library = torch.library.Library("aten", "IMPL")
-    if torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cuda.is_available():
+    if _gains_from_onednn():
         with warnings.catch_warnings(action="ignore"):  # torch warns of any replaced kernel.
             library.impl("mm", matmul, "CPU")
             library.impl("addmm_", add_matmul, "CPU")
     return library
+
+
+def for_few_rows(weight: Tensor) -> Tensor:
+    """A linear layer's weight, stored column by column where oneDNN then need not copy it."""
+    return (
+        weight.T.contiguous().T
+        if weight.dtype == torch.float32 and _gains_from_onednn()
+        else weight
+    )
+
+
+def _gains_from_onednn() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cuda.is_available()
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ from rollstream.embedded.images import PromptImages
 
 # A prompt attends this many tokens at a time, so that no mask is the square of its length.
 QUERY_CHUNK = 512
+# A decoding step's softmax works on blocks of this many keys, and never pads to the longest.
+BLOCK = 32
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 MAX_PROMPTS = 64
@@ -145,14 +147,22 @@ class ScoreOptions(NamedTuple):
 
 @dataclass
 class Pattern:
-    """Which cache rows each (sequence, head) reads, in the forms that the kernels take."""
+    """Which cache rows each (sequence, head) reads, filled up to whole blocks of `BLOCK`."""
 
     sparse: Tensor
     """CSR [sequences * heads, kv_heads * capacity]."""
-    padded: Tensor
-    """[sequences * heads, longest], -inf wherever a sequence has no token."""
-    places: Tensor
-    """Where each entry of `sparse` lies in the flattened `padded`."""
+    filler: Tensor
+    """The places in `sparse` that only fill a block up."""
+    owners: Tensor
+    """[blocks]: the row of `sparse` that each block is in."""
+
+    def exponentials(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """exp(score - its row's peak), in place of the scores. Also each row's peak and sum."""
+        blocks = scores.index_fill_(0, self.filler, -torch.inf).view(-1, BLOCK)
+        peaks = scores.new_full(self.sparse.shape[:1], -torch.inf)
+        peaks.scatter_reduce_(0, self.owners, blocks.amax(1), "amax")
+        blocks.sub_(peaks.index_select(0, self.owners)[:, None]).exp_()
+        return scores, peaks, torch.zeros_like(peaks).index_add_(0, self.owners, blocks.sum(1))
 
 
 class ForwardPass:
@@ -196,7 +206,7 @@ class ForwardPass:
         return torch.cat(outputs)
 
     def _decode(self, query: Tensor, keys: Tensor, values: Tensor, scoring: ScoreOptions) -> Tensor:
-        """Both products read the cache where it lies, so nothing in it is copied or padded."""
+        """Both products read the cache where it lies, so nothing in it is copied."""
         heads, count, size = query.shape
         shape = heads, len(keys), scoring.window
         if shape not in self._patterns:
@@ -204,33 +214,39 @@ class ForwardPass:
         pattern = self._patterns[shape]
         rows = query.transpose(0, 1).reshape(-1, size)
         scores = torch.sparse.sampled_addmm(pattern.sparse, rows, keys.view(-1, size).T, beta=0)
-        pattern.padded.view(-1).scatter_(0, pattern.places, scoring.capped(scores.values()))
-        weights = scoring.weights(pattern.padded.view(count, heads, -1))
-        return functional.embedding_bag(
+        weights, peaks, sums = pattern.exponentials(scoring.capped(scores.values()))
+        if scoring.sinks is not None:
+            sums += (scoring.sinks.float().repeat(count) - peaks).exp()
+        totals = functional.embedding_bag(
             pattern.sparse.col_indices(),
             values.flatten(0, 1),
             pattern.sparse.crow_indices(),
             mode="sum",
-            per_sample_weights=weights.view(-1).index_select(0, pattern.places),
+            per_sample_weights=weights,
             include_last_offset=True,
-        ).view(count, heads, -1)
+        )
+        return (totals / sums[:, None]).view(count, heads, -1)
 
     def _pattern(self, heads: int, kv_heads: int, window: int | None) -> Pattern:
         visible = [s.slots[-window:] if window else s.slots for s in self.decodes]
-        first_rows = (np.arange(heads) // (heads // kv_heads) * self.cache.capacity)[:, None]
-        columns = np.concatenate([(first_rows + slots).ravel() for slots in visible])
         lengths = np.repeat([len(slots) for slots in visible], heads)
-        longest = int(lengths.max())
+        blocks = -(-lengths // BLOCK)
+        bounds = np.concatenate([[0], blocks.cumsum() * BLOCK])
+        first_rows = (np.arange(heads) // (heads // kv_heads) * self.cache.capacity)[:, None]
+        # The filler gets no weight, but must read finite values: those of the first token.
+        columns = np.repeat([slots[0] for slots in visible], np.diff(bounds[::heads]))
+        for slots, start, end in zip(visible, bounds[:-1:heads], bounds[heads::heads], strict=True):
+            np.add(first_rows, slots, out=columns[start:end].reshape(heads, -1)[:, : len(slots)])
         sparse = torch.sparse_csr_tensor(
-            self._tensor(np.concatenate([[0], lengths.cumsum()])),
+            self._tensor(bounds),
             self._tensor(columns),
             torch.zeros(len(columns), device=self.device),
             (len(lengths), kv_heads * self.cache.capacity),
             check_invariants=False,
         )
-        padded = torch.full((len(lengths), longest), -torch.inf, device=self.device)
-        places = np.flatnonzero(np.arange(longest) < lengths[:, None])
-        return Pattern(sparse, padded, self._tensor(places))
+        spare = (bounds[:-1] + lengths)[:, None] + np.arange(BLOCK)
+        filler = self._tensor(spare[spare < bounds[1:, None]])
+        return Pattern(sparse, filler, self._tensor(np.arange(len(blocks)).repeat(blocks)))
 
     def _storage(self, states: Tensor) -> Tensor:
         return states.new_empty(len(states), self.cache.capacity, states.shape[-1])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AutoConfig, AutoTokenizer
 
+from rollstream.common.matmul import for_few_rows
 from rollstream.common.model_files import (
     auto_class,
     context_length,
@@ -235,6 +236,9 @@ def load_model(
     for tensor in (*network.parameters(), *network.buffers()):
         # A loaded tensor can be a mapping of its file, which someone may write again.
         tensor.data = tensor.data.clone()
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = for_few_rows(layer.weight.data)
 
     text_config = network.config.get_text_config().to_dict()
     max_length, limit = max_length or context_length(text_config), longest_context(text_config)
