@@ -45,8 +45,10 @@ class Cache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
+        self.rows_per_head = -(-capacity // BLOCK) * BLOCK
+        """The sparse product takes no row with more entries than it has columns."""
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
-        """Keys [kv_heads, capacity, key_size] and values, made when a layer first runs."""
+        """Keys [kv_heads, rows_per_head, key_size] and values, made when a layer first runs."""
         self.tokens = np.zeros(capacity, np.int64)
         """For the general path, in place of `layers`: the token in each slot."""
         self.rows: dict[int, CachedRow] = {}
@@ -150,7 +152,7 @@ class Pattern:
     """Which cache rows each (sequence, head) reads, filled up to whole blocks of `BLOCK`."""
 
     sparse: Tensor
-    """CSR [sequences * heads, kv_heads * capacity]."""
+    """CSR [sequences * heads, kv_heads * rows_per_head]."""
     filler: Tensor
     """The places in `sparse` that only fill a block up."""
     owners: Tensor
@@ -232,7 +234,7 @@ class ForwardPass:
         lengths = np.repeat([len(slots) for slots in visible], heads)
         blocks = -(-lengths // BLOCK)
         bounds = np.concatenate([[0], blocks.cumsum() * BLOCK])
-        first_rows = (np.arange(heads) // (heads // kv_heads) * self.cache.capacity)[:, None]
+        first_rows = (np.arange(heads) // (heads // kv_heads) * self.cache.rows_per_head)[:, None]
         # The filler gets no weight, but must read finite values: those of the first token.
         columns = np.repeat([slots[0] for slots in visible], np.diff(bounds[::heads]))
         for slots, start, end in zip(visible, bounds[:-1:heads], bounds[heads::heads], strict=True):
@@ -241,7 +243,7 @@ class ForwardPass:
             self._tensor(bounds),
             self._tensor(columns),
             torch.zeros(len(columns), device=self.device),
-            (len(lengths), kv_heads * self.cache.capacity),
+            (len(lengths), kv_heads * self.cache.rows_per_head),
             check_invariants=False,
         )
         spare = (bounds[:-1] + lengths)[:, None] + np.arange(BLOCK)
@@ -249,7 +251,7 @@ class ForwardPass:
         return Pattern(sparse, filler, self._tensor(np.arange(len(blocks)).repeat(blocks)))
 
     def _storage(self, states: Tensor) -> Tensor:
-        return states.new_empty(len(states), self.cache.capacity, states.shape[-1])
+        return states.new_empty(len(states), self.cache.rows_per_head, states.shape[-1])
 
     def _tensor(self, integers: list[int] | np.ndarray) -> Tensor:
         return torch.from_numpy(np.asarray(integers)).to(self.device)

@@ -211,7 +211,7 @@ class Model:
             return 2 * width * getattr(self.config, "num_hidden_layers", 1)
         cache = Cache(1)
         self.logits(cache, [], [NewTokens([0], np.arange(1))])
-        return sum(keys.nbytes + values.nbytes for keys, values in cache.layers.values())
+        return sum(each[:, 0].nbytes for layer in cache.layers.values() for each in layer)
 
 
 def load_model(
