@@ -74,7 +74,7 @@ def sample_groups(model: Any, version: int) -> list[Group]:
 def train(folder: Path, loss: str, run_ahead: int, seed: int, steps: int) -> list[float]:
     """The newest weights' reward on fresh prompts, every few steps from step 0."""
     write_tiny_model(folder, seed, initializer_range=0.08)
-    settings = LearnerConfig(loss=loss, lr=LR, updates_per_batch=UPDATES, max_staleness=run_ahead)
+    settings = LearnerConfig(loss=loss, lr=LR, updates_per_batch=UPDATES)
     trainer = Trainer(Config(model=ModelConfig(path=str(folder)), learner=settings))
     sampler = AutoModelForCausalLM.from_pretrained(folder)
     published: deque[dict[str, Tensor]] = deque(maxlen=run_ahead + 1)

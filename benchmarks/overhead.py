@@ -92,7 +92,7 @@ class Packer:
         for left in range(steps, 0, -1):
             await self._publish(min(left, settings.run_ahead + 1) * GROUPS)
             while not (logged := self.reader.take()):
-                async for _ in self.reader.fill(GROUPS, lambda g: is_usable(g, 0, 0), 0.25):
+                async for _ in self.reader.fill(GROUPS, lambda g: is_usable(g, 0, None), 0.25):
                     pass
             if passed_over := [entry for outcome, entry in logged.entries if outcome != "trained"]:
                 raise RuntimeError(f"A group was not trained: {passed_over[0]!r:.2000}")
@@ -139,7 +139,7 @@ def write_config(folder: Path, case: Case, tokenizer: str) -> Config:
             "max_tokens": longest,
             "concurrency": max(512, case.hold),
         },
-        "learner": {"groups_per_step": GROUPS, "run_ahead": case.run_ahead, "max_staleness": 32},
+        "learner": {"groups_per_step": GROUPS, "run_ahead": case.run_ahead},
     }
     (folder / "overhead.toml").write_text(tomli_w.dumps(tables))
     return load_config(folder / "overhead.toml")

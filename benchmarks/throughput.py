@@ -92,7 +92,6 @@ class Benchmark:
             "learner": {
                 "groups_per_step": workload.groups,
                 "lr": LEARNING_RATE,
-                "max_staleness": 8,
                 # TRL saves nothing either.
                 "checkpoint_every": 10**6,
             },

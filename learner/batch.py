@@ -27,6 +27,9 @@ from rollstream.learner.packing import (
 from rollstream.schemas.config.learner import LearnerConfig
 from rollstream.schemas.messages import NOT_SAMPLED, Group, Segment
 
+LAST_COUNTED_AGE = 63
+"""In `staleness_counts`, older tokens count as this old."""
+
 
 class Selection(NamedTuple):
     """A segment, and which of its tokens are in the loss."""
@@ -102,27 +105,45 @@ class PreparedBatch:
     metrics: dict[str, Any]
 
 
-def is_usable(group: Group, version: int, max_staleness: int) -> bool:
-    """False if the group is newer than the version being trained, or all its tokens are stale."""
-    newest = int(_versions(group).max(initial=NOT_SAMPLED))
-    return newest == NOT_SAMPLED or 0 <= version - newest <= max_staleness
+def oldest_version(group: Group) -> int:
+    """The version that sampled its oldest token. A group with no token never grows old."""
+    versions = _versions(group)
+    return int(versions.min(where=versions != NOT_SAMPLED, initial=np.iinfo(versions.dtype).max))
+
+
+def is_usable(group: Group, version: int, max_staleness: int | None) -> bool:
+    """False if a token is newer than the version being trained, or older than `max_staleness`."""
+    if _versions(group).max(initial=NOT_SAMPLED) > version:
+        return False
+    return max_staleness is None or version - oldest_version(group) <= max_staleness
+
+
+def stale_metrics(trained: Sequence[Group], left_out: Sequence[Group]) -> dict[str, float]:
+    """Counts the tokens of the groups that were not usable."""
+    kept, lost = (
+        sum(int(np.count_nonzero(_versions(group) != NOT_SAMPLED)) for group in groups)
+        for groups in (trained, left_out)
+    )
+    return {"stale_tokens": lost, "stale_share": lost / max(kept + lost, 1)}
 
 
 def prepare(
     groups: Sequence[Group], version: int, settings: LearnerConfig, ranks: int, packs: bool
 ) -> PreparedBatch:
-    """The batch that trains `version`. Without `packs`, a micro-batch is one sample."""
+    """Trains `version` on these usable groups. Without `packs`, a micro-batch is one sample."""
     by_group: list[list[Selection]] = []
-    by_age = np.zeros(min(version, settings.max_staleness) + 1, dtype=np.int64)
-    sampled = fresh = episodes = 0
+    by_age = np.zeros(LAST_COUNTED_AGE + 1, dtype=np.int64)
+    sampled = episodes = sum_of_ages = oldest = 0
     for group, advantages in zip(groups, of_batch(groups, settings), strict=True):
         versions = _versions(group)
-        mask = _in_loss(versions, version, settings.max_staleness)
-        sampled += int(np.count_nonzero(versions != NOT_SAMPLED))
-        fresh += int(np.count_nonzero(mask))
+        mask = versions != NOT_SAMPLED
+        sampled += int(np.count_nonzero(mask))
         if settings.mask_truncated:
             mask &= ~_truncated(group)
-        by_age += np.bincount(version - versions[mask], minlength=len(by_age))
+        ages = version - versions[mask]
+        by_age += np.bincount(ages.clip(max=LAST_COUNTED_AGE), minlength=len(by_age))
+        sum_of_ages += int(ages.sum())
+        oldest = max(oldest, int(ages.max(initial=0)))
         if selections := _selections(group, mask, advantages, episodes):
             by_group.append(selections)
         episodes += len(group.trajectories)
@@ -138,18 +159,15 @@ def prepare(
             share += micros
 
     trained = int(by_age.sum())
-    counts = np.trim_zeros(by_age, "b").tolist()
     metrics = {
         "trained_tokens": trained,
-        "stale_tokens": sampled - fresh,
-        "stale_share": (sampled - fresh) / max(sampled, 1),
-        "staleness_mean": sum(age * count for age, count in enumerate(counts)) / max(trained, 1),
-        "staleness_max": max(len(counts) - 1, 0),
-        "staleness_counts": counts,
+        "staleness_mean": sum_of_ages / max(trained, 1),
+        "staleness_max": oldest,
+        "staleness_counts": np.trim_zeros(by_age, "b").tolist(),
         "processed_tokens": _processed(shares),
     }
     if settings.mask_truncated:
-        metrics["masked_truncated_tokens"] = fresh - trained
+        metrics["masked_truncated_tokens"] = sampled - trained
     return PreparedBatch(shares, metrics)
 
 
@@ -214,11 +232,6 @@ def _versions(group: Group) -> NDArray[np.int32]:
     """The version of every token after each segment's prompt, end to end, in 4 bytes each."""
     parts = [s.versions for trajectory in group.trajectories for s in trajectory.segments]
     return np.frombuffer(b"".join(parts), dtype="<i4")
-
-
-def _in_loss(versions: NDArray[np.int32], version: int, max_staleness: int) -> NDArray[np.bool_]:
-    # The floor of 0 also leaves out NOT_SAMPLED.
-    return (versions >= max(version - max_staleness, 0)) & (versions <= version)
 
 
 def _selections(

@@ -1,13 +1,15 @@
 """The trajectory log as the learner reads it, and the stream in which it publishes its weights.
 
 `LearnerQueue` makes the learner's calls to Redis. `BatchReader` divides the log into batches, and
-what a batch holds depends on the log alone, never on timing.
+what a batch holds depends on the log alone, never on timing. Where `max_staleness` needs an older
+group trained first, the younger ones move to the log's end before the batch is trained. So a replay
+finds them in the order in which they were trained, and has nothing to decide.
 """
 
 import asyncio
 import uuid
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +19,7 @@ from msgspec import Struct
 from rollstream.common.limits import fault_of
 from rollstream.pipeline import steering
 from rollstream.pipeline.blobs import attach, bytes_kept_for
+from rollstream.pipeline.deadlines import AgeBound, Deadlines
 from rollstream.pipeline.spool import CHUNK_ROWS
 from rollstream.pipeline.store import Store
 from rollstream.pipeline.tasks import Backlog, enqueued_tasks, list_tasks, tasks_to_retry
@@ -151,6 +154,15 @@ class LearnerQueue:
         last = await self.store.redis.xrevrange(self.store.key("trajectories"), count=1)
         return last[0][0].decode() if last else START
 
+    async def in_flight(self) -> tuple[str, dict[str, int]]:
+        """The log's tail, and the oldest version that may have sampled each task then in flight."""
+        tail, found = await self.store.run("in_flight")
+        pairs = zip(found[::2], found[1::2], strict=True)
+        return tail.decode(), {task.decode(): int(float(version)) for task, version in pairs}
+
+    async def postpone(self, entry_id: str, images: Iterable[str]) -> None:
+        await self._run("postpone", entry_id, *images)
+
     async def requeue(self, entry_id: str, task_id: str) -> None:
         await self._run("requeue", entry_id, task_id)
         self.requeued.add(entry_id)
@@ -224,6 +236,13 @@ class GroupBatch(Struct):
     entries: list[tuple[Outcome, Group | Failure]] = []
     groups: list[Group] = []
     size: int = 0
+    postponed: int = 0
+    """Finished groups that it left to later batches, to make room for older ones."""
+
+    @property
+    def requeued(self) -> list[Group]:
+        groups = (entry for outcome, entry in self.entries if outcome == "requeued")
+        return [each for each in groups if isinstance(each, Group)]
 
 
 class BatchReader:
@@ -231,15 +250,36 @@ class BatchReader:
         self.queue = queue
         self._batch, self._is_whole = GroupBatch(position), False
         self._unjudged: deque[StoredEntry] = deque()
+        self._deadlines = Deadlines(0, {}, {})
+        self._oldest_versions: dict[str, int] = {}
+        """Of the groups that have been read and are not yet in a batch, by entry."""
+        self._held: dict[str, Group] = {}
+        """The usable groups that this batch has passed over, by entry."""
+        self._yielded: set[str] = set()
+        """The tasks of held and postponed groups, which are yielded only when first read."""
 
     async def fill(
-        self, groups: int, usable: Callable[[Group], bool], wait: float
+        self,
+        groups: int,
+        usable: Callable[[Group], bool],
+        wait: float,
+        bound: AgeBound | None = None,
     ) -> AsyncIterator[tuple[str, Outcome, Group | Failure]]:
-        """Yields each entry that joins the batch, until it is whole or the log quiet for `wait`."""
+        """Yields each entry as it is judged, until the batch is whole or the log quiet for `wait`.
+
+        With a `bound`, it keeps places for the groups that would otherwise grow too old.
+        """
         batch = self._batch
+        await self._look_ahead(bound)
         while len(batch.groups) < groups:
+            free = groups - len(batch.groups)
             if not self._unjudged:
+                oldest = self._held_by_age()[:free]
+                if oldest and self._deadlines.allows(oldest[0], free, groups):
+                    # Their place was kept for a task that gave no usable group.
+                    await self._postpone(oldest)
                 self._unjudged.extend(await self.queue.read(batch.position, wait))
+                await self._look_ahead(bound)
             if not self._unjudged:
                 if not await self.queue.end(batch.position, mark=bool(batch.entries)):
                     return
@@ -248,16 +288,24 @@ class BatchReader:
                 # The end marker that was just written closes this batch, in a replay too.
                 continue
             batch.position, entry, size = self._unjudged.popleft()
-            batch.size += size
             if isinstance(entry, End):
                 if batch.entries:
                     break
                 continue
             outcome = await self._judge(batch.position, entry, usable)
-            batch.entries.append((outcome, entry))
-            if outcome == "trained" and isinstance(entry, Group):
+            is_new = outcome != "trained" or entry.task_id not in self._yielded
+            if outcome != "trained" or not isinstance(entry, Group):
+                self._add(outcome, entry, size)
+            elif not bound or self._deadlines.allows(batch.position, free, groups):
+                self._add(outcome, entry, size)
                 batch.groups.append(entry)
-            yield batch.position, outcome, entry
+            else:
+                self._held[batch.position] = entry
+                self._yielded.add(entry.task_id)
+            if is_new:
+                yield batch.position, outcome, entry
+        batch.postponed = len(self._held)
+        await self._postpone(self._held_by_age())
         self._is_whole = True
 
     def take(self) -> GroupBatch | None:
@@ -266,6 +314,47 @@ class BatchReader:
             return None
         batch, self._batch, self._is_whole = self._batch, GroupBatch(self._batch.position), False
         return batch
+
+    def awaited_tasks(self) -> list[str]:
+        """The oldest tasks in flight, if the batch that is being filled must wait for them."""
+        tasks, steps_left = self._deadlines.most_urgent_tasks()
+        return tasks if self._held or not steps_left else []
+
+    def _add(self, outcome: Outcome, entry: Group | Failure, size: int) -> None:
+        batch = self._batch
+        batch.entries.append((outcome, entry))
+        batch.size += size
+        self._deadlines.remove(batch.position)
+        self._yielded.discard(entry.task_id)
+
+    async def _look_ahead(self, bound: AgeBound | None) -> None:
+        """Finds the deadlines of all groups that are logged or in flight, at one instant.
+
+        Tasks that are claimed later need none yet: admission leaves room for them.
+        """
+        if not bound:
+            return
+        tail, in_flight = await self.queue.in_flight()
+        position = self._unjudged[-1].id if self._unjudged else self._batch.position
+        while entry_order(position) < entry_order(tail):
+            entries = await self.queue.read(position)
+            self._unjudged.extend(e for e in entries if entry_order(e.id) <= entry_order(tail))
+            position = entries[-1].id if entries else tail
+        read = {id: entry for id, entry, _ in self._unjudged} | self._held
+        known = self._oldest_versions
+        self._oldest_versions = {
+            id: known[id] if id in known else bound.oldest_version(entry)
+            for id, entry in read.items()
+            if isinstance(entry, Group) and not entry.filtered and id not in self.queue.requeued
+        }
+        self._deadlines = Deadlines(bound.floor, in_flight, self._oldest_versions)
+
+    def _held_by_age(self) -> list[str]:
+        return sorted(self._held, key=self._oldest_versions.__getitem__)
+
+    async def _postpone(self, entry_ids: list[str]) -> None:
+        for entry_id in entry_ids:
+            await self.queue.postpone(entry_id, self._held.pop(entry_id).row.images or ())
 
     async def _judge(
         self, entry_id: str, entry: Group | Failure, usable: Callable[[Group], bool]

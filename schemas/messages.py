@@ -326,6 +326,8 @@ class Process(Struct):
     """A server's, or the learner's on that machine, as nvidia-smi counts them."""
     activity: Activity | None = None
     """Set by the learner's rank 0."""
+    awaited: str = ""
+    """The slow task that the learner's next batch waits for, and why."""
     secret: str = ""
     """A server's, as in `Server`."""
 

@@ -10,10 +10,14 @@ local claimed = {}
 local result = {redis.call('HVALS', prefix .. 'servers'), claimed, 0}
 local bytes_left, skips_left = 4 * 2^20, TASKS_AT_ONCE
 
--- The groups behind the oldest version on a ready server, or nil if none is ready.
-local trained
-for _, groups in ipairs(redis.call('HVALS', prefix .. 'ready')) do
-  trained = math.min(trained or math.huge, tonumber(groups))
+-- The oldest version on a ready server and the groups behind it, or nil if none is ready.
+local version, trained
+local ready = redis.call('HGETALL', prefix .. 'ready')
+for i = 1, #ready, 2 do
+  if tonumber(ready[i + 1]) < (trained or math.huge) then
+    trained = tonumber(ready[i + 1])
+    version = redis.call('HGET', prefix .. 'ready_versions', ready[i]) or 0
+  end
 end
 if wanted == 0 or not trained or redis.call('EXISTS', prefix .. 'alive:scorer') == 0 then
   return result
@@ -22,6 +26,8 @@ end
 local function take(entry, lost)
   local task, group = entry[2][2], entry[2][4] or ''
   local row = redis.call('HGET', prefix .. 'rows', row_of(task))
+  -- A task that is claimed again keeps its turns, and so its age.
+  redis.call('ZADD', sampled_since, 'NX', version, task)
   claimed[#claimed + 1] = {entry[1], task, row, lost, group}
   bytes_left = bytes_left - #(row or '') - #group
   if bytes_left <= 0 then wanted, result[3] = #claimed, 1 end
@@ -63,7 +69,7 @@ local function offer_from_backlog()
   return was_offered and 1 or 0
 end
 
--- Invariant 5. The window is (run_ahead + 1) * groups_per_step.
+-- Invariant 5. The learner publishes the window.
 local free = count('window') - (count('admitted') - count('dropped') - trained)
 local admitted = math.min(wanted - #claimed, free)
 local offered = redis.call('XLEN', prompts) - redis.call('XPENDING', prompts, 'workers')[1]

@@ -5,6 +5,8 @@
 local state = KEYS[1]
 local prefix = string.sub(state, 1, -#'state' - 1)
 local prompts, trajectories = prefix .. 'prompts', prefix .. 'trajectories'
+-- Each task that has been claimed and not yet logged, with the oldest version that may sample it.
+local sampled_since = prefix .. 'sampled_since'
 -- No script handles many more tasks than this, since Redis serves nobody else meanwhile.
 local TASKS_AT_ONCE = 2000
 

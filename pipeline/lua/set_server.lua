@@ -7,8 +7,14 @@ if #ARGV > 2 then
     return 0
   end
   redis.call('HSET', prefix .. 'ready', url, ARGV[5])
+  redis.call('HSET', prefix .. 'ready_versions', url, ARGV[4])
+  -- It may lag behind the servers that were ready when a task was claimed.
+  for _, task in ipairs(redis.call('ZRANGEBYSCORE', sampled_since, '(' .. ARGV[4], '+inf')) do
+    redis.call('ZADD', sampled_since, ARGV[4], task)
+  end
 else
   redis.call('HDEL', prefix .. 'ready', url)
+  redis.call('HDEL', prefix .. 'ready_versions', url)
 end
 if ARGV[2] == '' then
   redis.call('HDEL', prefix .. 'servers', url)

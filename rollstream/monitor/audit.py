@@ -25,7 +25,7 @@ class Audit(msgspec.Struct):
     doubled: list[str]
     """Trained or filtered more than once, or bound to be."""
     too_stale: list[str]
-    """With a token in the loss that was older than `max_staleness`."""
+    """With a token in the loss that was older than `max_staleness`, where that was set."""
     withdrawn: int = 0
     """Not to be trained: its row has left the data, or was dropped or retired."""
 
@@ -81,7 +81,9 @@ async def audit(config: Config, store: Store) -> Audit:
             task for task, n in (promised | Counter(_completed(history))).items() if n > 1
         ),
         too_stale=[
-            each.task_id for each in history if (each.staleness or 0) > (each.max_staleness or 0)
+            each.task_id
+            for each in history
+            if each.max_staleness is not None and (each.staleness or 0) > each.max_staleness
         ],
     )
 

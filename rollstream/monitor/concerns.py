@@ -20,12 +20,12 @@ def concerns(config: Config) -> Iterable[str]:
             "tokens. Without rollout.sampling_masks the learner's cover the whole vocabulary, so "
             "importance ratios will be biased below 1, and logprob_gap will show it."
         )
-    if config.learner.run_ahead > config.learner.max_staleness / 2:
+    if config.learner.batches_ahead < config.learner.run_ahead:
         yield (
-            "learner.run_ahead is over half of learner.max_staleness. Tokens are about run_ahead "
-            "versions old on average, so many may be masked as stale."
+            "learner.run_ahead is above learner.max_staleness, so generation runs only "
+            f"{config.learner.batches_ahead} batches ahead, and the learner waits for slow groups."
         )
-    if config.learner.recompute_logprobs and config.learner.run_ahead:
+    if config.learner.recompute_logprobs and config.learner.batches_ahead:
         yield (
             "With learner.recompute_logprobs, nothing corrects for stale rollouts. Set "
             'learner.run_ahead to 0, or turn it off, or use the loss "decoupled_ppo" without it.'

@@ -68,7 +68,7 @@ def _mean_step(recent: Sequence[Metrics], groups_in_flight: int, config: Config)
         fmean(each[f"{part}_seconds"] for each in recent) for part in ("step", "wait", "train")
     )
     settings, load = config.learner, 1.0
-    if not settings.run_ahead:
+    if not settings.batches_ahead:
         load = waiting / whole
     elif waiting < WAITS * whole:
         # Servers that are ahead leave the window full of finished groups. A batch is admitted
@@ -91,7 +91,7 @@ def _of_gpus(
 
     def seconds(learner: int) -> float:
         sides = training / learner + rest, sampling / (total - learner)
-        return max(sides) if config.learner.run_ahead else sum(sides)
+        return max(sides) if config.learner.batches_ahead else sum(sides)
 
     machines = Counter(host for host, _ in learning)
     # A machine that only learns is given or taken whole. Each has the same number of ranks.
@@ -126,7 +126,7 @@ def _of_processes(
 ) -> MeasuredSplit:
     """Processes get equal turns on a GPU or on the cores, so their numbers are the split."""
     training, sampling = step.training * ranks, step.sampling * servers
-    if not config.learner.run_ahead:
+    if not config.learner.batches_ahead:
         best = servers
     elif step.waiting > WAITS * step.whole:
         # At most twice as many, since nothing says how far the GPUs or the cores will stretch.

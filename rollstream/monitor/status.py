@@ -121,6 +121,8 @@ async def live_status(config: Config, store: Store) -> Status:
             f"rewards: {status.queue.scoring} groups wait for a score. Add scorers, or raise "
             "reward.processes"
         )
+    elif learner.awaited:
+        status.waiting_on = learner.awaited
     else:
         status.waiting_on = f"rollouts: {status.queue.leased} groups are in flight"
     # A wait for prompts or for rewards says nothing of the servers.

@@ -105,7 +105,7 @@ class CostModel:
         learner = self.learner_rate(learner_gpus) if learner_gpus else None
         if not sets:
             return Throughput(None, learner)
-        in_turn = not self.config.learner.run_ahead
+        in_turn = not self.config.learner.batches_ahead
         replicas = sum(each.replicas * count for each, count in sets.items())
         batch = self._generating / replicas
         sampled, learner_share = 0.0, 1.0
@@ -222,5 +222,5 @@ class CostModel:
     def _generating(self) -> int:
         """The sequences in flight, less the batch that the learner has."""
         settings = self.config.learner
-        groups = max(1, settings.run_ahead) * settings.groups_per_step
+        groups = max(1, settings.batches_ahead) * settings.groups_per_step
         return min(groups * self.config.rollout.group_size, in_flight(self.config, self.machines))

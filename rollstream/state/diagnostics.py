@@ -53,11 +53,12 @@ def diagnose(history: Sequence[Metrics]) -> dict[str, str]:
             f"{share:.0%} of tasks fail, often because the reward raises or times out. "
             "`rollstream requeue --dry-run` lists the reasons."
         )
-    share = total("stale_share") / len(recent) + total("requeued_groups") / groups
+    share = total("requeued_groups") / groups
     if share > 0.05:
         found["stale"] = (
-            f"About {min(share, 1):.0%} of tokens are too stale to train on. Lower "
-            "learner.run_ahead, or raise learner.max_staleness."
+            f"{share:.0%} of groups cannot be trained, and are sampled again. That passes if "
+            "learner.max_staleness was just lowered, or the run went back to a checkpoint. If it "
+            "lasts, a server takes weights too slowly for that bound."
         )
     # The loss "sft" measures none.
     *earlier, gap = (step.get("logprob_gap", 0) for step in history)
@@ -86,6 +87,12 @@ def bottleneck(history: Sequence[Metrics], config: Config) -> str:
         "checkpoint": "Checkpoints take {:.0%} of the time. Raise learner.checkpoint_every.",
         "eval": "Evaluation takes {:.0%} of the time. Raise eval.every, or turn eval.exact off.",
     }
+    is_capped = config.learner.batches_ahead < config.learner.run_ahead
+    if is_capped or any(step.get("postponed_groups") for step in recent):
+        advice["wait"] = (
+            "Slow groups hold the run back: the learner waits {:.0%} of the time, so as to keep "
+            "learner.max_staleness. Raise or remove that."
+        )
     if sum(step["filtered_groups"] - 3 * step["trained_groups"] for step in recent) > 0:
         advice["wait"] = (
             "Filtering holds the run back: the learner waits {:.0%} of the time for groups whose "

@@ -82,8 +82,8 @@ class LearnerConfig(Section, frozen=True):
     """Usable groups in a batch."""
     run_ahead: Natural = 4
     """Batches that generation may run ahead of the served weights. 0 is synchronous."""
-    max_staleness: Natural = 8
-    """Tokens sampled more versions ago than this are masked."""
+    max_staleness: Natural | None = None
+    """The learner waits for slow groups, so that no trained token is older. Default: no bound."""
     filter_zero_variance: bool = True
     """Leave a group whose rewards are all equal out of the batch."""
     filter_by: Annotated[str, RL_ONLY, NEEDS_FILTER, NOT_WITH_TEACHER] = ""
@@ -205,9 +205,15 @@ class LearnerConfig(Section, frozen=True):
         return self.local_ranks * self.nodes
 
     @property
+    def batches_ahead(self) -> int:
+        """`run_ahead`, or less where that many batches could not be trained in time."""
+        bound = self.max_staleness
+        return self.run_ahead if bound is None else min(self.run_ahead, bound)
+
+    @property
     def window(self) -> int:
         """Groups that may be admitted beyond those that the served weights were trained on."""
-        return (self.run_ahead + 1) * self.groups_per_step
+        return (self.batches_ahead + 1) * self.groups_per_step
 
     @property
     def adapts_experts(self) -> bool:

@@ -151,7 +151,7 @@ def test_the_commands_for_a_gpu_have_valid_flags_and_configs(tmp_path):
             arguments = throughput.parser().parse_args(flags)
             [part] = arguments.only
             learner = throughput.Benchmark(arguments).config(part)[0].learner
-            assert (learner.groups_per_step, learner.max_staleness) == (32, 8)
+            assert (learner.groups_per_step, learner.max_staleness) == (32, None)
             run_ahead[part] = learner.run_ahead
     assert (run_ahead["async"], run_ahead["sync"], len(run_ahead)) == (4, 0, 3)
 

@@ -43,7 +43,7 @@ def stack(tmp_path, tiny_model):
         reward={"fn": "reward.py:counted", "timeout": 300},
         rollout={"group_size": GROUP_SIZE, "concurrency": CONCURRENCY},
         # No group is requeued for its age, so a task that is scored twice lost an attempt.
-        learner={"groups_per_step": 8, "max_staleness": 100},
+        learner={"groups_per_step": 8},
     )
     (project / "reward.py").write_text(REWARD)
     rows = (project / "train.jsonl").read_text().splitlines()

@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 import torch
 
-from tests.learner.reference import MAX_STALENESS, TEMPERATURE, VERSION, gradients, random_groups
+from tests.learner.reference import TEMPERATURE, gradients, random_groups
 
 # The sampler's logprobs are random, so ratios lie on both sides of every bound.
 GROUPS = random_groups(3, count=4)
@@ -20,7 +20,7 @@ def episode_logprobs(model, trajectory):
     for part in trajectory.segments:
         ids = torch.tensor(np.frombuffer(part.token_ids, "<i4").tolist())
         table = (model(ids[None], use_cache=False).logits[0] / TEMPERATURE).log_softmax(-1)
-        kept = torch.tensor(np.frombuffer(part.versions, "<i4") >= VERSION - MAX_STALENESS)
+        kept = torch.tensor(np.frombuffer(part.versions, "<i4") >= 0)
         ours.append(table[torch.arange(part.start, len(ids)) - 1, ids[part.start :]][kept])
         theirs.append(torch.tensor(np.frombuffer(part.logprobs, "<f4")).double()[kept])
     return torch.cat(ours), torch.cat(theirs)

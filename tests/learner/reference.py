@@ -15,14 +15,14 @@ from rollstream.schemas.config.learner import LearnerConfig
 from rollstream.schemas.config.rollout import RolloutConfig
 from rollstream.schemas.messages import NOT_SAMPLED, Group, Row, Segment, Trajectory
 
-VERSION, MAX_STALENESS, TEMPERATURE = 5, 2, 0.7
+VERSION, TEMPERATURE = 5, 0.7
 
 
 def config_for(path, dtype="float32", **learner):
     return Config(
         model=ModelConfig(path=str(path), dtype=dtype),
         rollout=RolloutConfig(temperature=TEMPERATURE),
-        learner=LearnerConfig(**{"max_staleness": MAX_STALENESS, "lr": 1e-3} | learner),
+        learner=LearnerConfig(**{"lr": 1e-3} | learner),
     )
 
 
@@ -50,7 +50,7 @@ def random_groups(seed=0, count=3):
 
     def after(prefix):
         reply = tokens(9)
-        versions = random.choice([NOT_SAMPLED, 2, 3, 4, 5, 5], size=len(reply))
+        versions = random.choice([NOT_SAMPLED, NOT_SAMPLED, 0, 4, 5, 5], size=len(reply))
         logprobs = np.where(versions == NOT_SAMPLED, 0, -random.uniform(0.3, 4, len(reply)))
         return segment(prefix, reply, versions, logprobs)
 
@@ -83,7 +83,7 @@ def plain_backward(model, groups, loss="dppo"):
                 table = (logits.double() / TEMPERATURE).log_softmax(-1)
                 sampled = np.frombuffer(part.logprobs, "<f4").tolist()
                 for i, version in enumerate(np.frombuffer(part.versions, "<i4")):
-                    if version == NOT_SAMPLED or VERSION - version > MAX_STALENESS:
+                    if version == NOT_SAMPLED:
                         continue
                     row = table[part.start + i - 1]
                     logp = row[ids[part.start + i]]
@@ -138,7 +138,7 @@ def distance(ours, expected):
 
 
 def share_of(trainer, groups, pack_tokens=8192):
-    return share_under(trainer, groups, LearnerConfig(max_staleness=MAX_STALENESS), pack_tokens)
+    return share_under(trainer, groups, LearnerConfig(), pack_tokens)
 
 
 def share_under(trainer, groups, settings, pack_tokens=8192):

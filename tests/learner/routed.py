@@ -7,8 +7,6 @@ import torch
 
 from rollstream.schemas.messages import NOT_SAMPLED, Routing
 from tests.learner.reference import (
-    MAX_STALENESS,
-    VERSION,
     gradients,
     plain_backward,
     plain_model,
@@ -38,7 +36,7 @@ def routed_groups():
 def _trained_length(part):
     """The tokens up to the last one that predicts a token in the loss."""
     versions = np.frombuffer(part.versions, "<i4")
-    kept = np.flatnonzero((versions != NOT_SAMPLED) & (versions >= VERSION - MAX_STALENESS))
+    kept = np.flatnonzero(versions != NOT_SAMPLED)
     return part.start + kept[-1] if len(kept) else 0
 
 

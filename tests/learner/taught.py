@@ -8,9 +8,7 @@ import torch
 
 from rollstream.schemas.messages import NOT_SAMPLED
 from tests.learner.reference import (
-    MAX_STALENESS,
     TEMPERATURE,
-    VERSION,
     gradients,
     plain_model,
     random_groups,
@@ -54,7 +52,7 @@ def plain_taught(path):
                 logits = model(torch.tensor([ids]), use_cache=False).logits[0].double()
                 sampled = np.frombuffer(part.logprobs, "<f4").tolist()
                 for i, version in enumerate(np.frombuffer(part.versions, "<i4")):
-                    if version == NOT_SAMPLED or VERSION - version > MAX_STALENESS:
+                    if version == NOT_SAMPLED:
                         continue
                     mask, teacher = facts[id(part)][i]
                     mask = mask or list(range(12))

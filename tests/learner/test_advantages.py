@@ -10,7 +10,7 @@ from rollstream.learner.batch import pack_share, prepare
 from rollstream.rollout.protocol import Completion
 from rollstream.rollout.workflows.episode import TrajectoryBuilder
 from rollstream.schemas.config.learner import LearnerConfig
-from rollstream.schemas.messages import Group, Row, decode, encode, packed
+from rollstream.schemas.messages import NOT_SAMPLED, Group, Row, decode, encode, packed
 from tests.learner.reference import VERSION, group, segment
 
 
@@ -82,10 +82,10 @@ def test_each_token_gets_its_turns_advantage_however_it_is_packed(ranks, budget)
         ([2], [20], 0.0), ([2, 20, 4], [], 2.0), ([2, 20, 4], [21], 1.0), ([5], [22, 23], 0.5)
     )
     stored = decode(encode(Group("task", Row("prompt"), [first, second])), Group)
-    settings = dict(advantage="per_turn", turn_discount=0, max_staleness=2, pack_tokens=budget)
+    settings = dict(advantage="per_turn", turn_discount=0, pack_tokens=budget)
     found = {token: each[0] for token, each in by_target([stored], ranks, **settings).items()}
     assert found == {
-        **{11: 0.5, 12: -1, 13: 1.5, 14: 1.5, 15: -0.25},
+        **{10: 0.5, 11: 0.5, 12: -1, 13: 1.5, 14: 1.5, 15: -0.25},
         **{20: -0.5, 21: -1.5, 22: 0.25, 23: 0.25},
     }
 
@@ -115,10 +115,10 @@ def test_batch_normalisation_spans_the_updates_of_a_batch():
 def test_prompt_level_averaging_gives_each_group_an_equal_part(ranks):
     groups = [
         group([[segment([2], [10, 11]), segment([3], [12])], [segment([2], [13])]], [0, 1]),
-        group([[segment([2], [20])], [segment([2], [21], versions=0)]], [0, 1]),
-        group([[segment([2], [30], versions=0)]], [0]),
+        group([[segment([2], [20])], [segment([2], [21], versions=NOT_SAMPLED)]], [0, 1]),
+        group([[segment([2], [30], versions=NOT_SAMPLED)]], [0]),
     ]
-    found = by_target(groups, ranks, normalize_by="prompt", max_staleness=2, pack_tokens=3)
+    found = by_target(groups, ranks, normalize_by="prompt", pack_tokens=3)
     weights = {token: each[1] for token, each in found.items()}
     assert weights == {10: 1 / 8, 11: 1 / 8, 12: 1 / 8, 13: 1 / 8, 20: 1 / 2}
 

@@ -122,13 +122,13 @@ def test_masked_token_with_an_overflowing_ratio_leaves_the_gradient_finite(model
     assert (result["skipped"], result["masked_share"]) == ("", 0.5)
 
 
-def test_truncated_tokens_are_counted_apart_from_stale_ones():
+def test_truncated_tokens_are_counted_whatever_their_age():
     groups = [group([[segment([2], [3, 3, 3], [0, 5, 5])], [segment([2], [4])]], [0, 1])]
     groups[0].trajectories[0].truncated = True
-    settings = LearnerConfig(mask_truncated=True, max_staleness=2, updates_per_batch=5)
+    settings = LearnerConfig(mask_truncated=True, updates_per_batch=5)
     metrics = prepare(groups, VERSION, settings, 1, True).metrics
-    counts = [metrics[f"{kind}_tokens"] for kind in ("trained", "stale", "masked_truncated")]
-    assert counts == [1, 1, 2]
+    assert (metrics["trained_tokens"], metrics["masked_truncated_tokens"]) == (1, 3)
+    assert metrics["staleness_max"] == 0
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rollstream.learner.advantages import advantages
-from rollstream.learner.batch import is_usable, pack_share, prepare
+from rollstream.learner.batch import is_usable, pack_share, prepare, stale_metrics
 from rollstream.learner.packing import ATTENTION_BUDGETS
 from rollstream.schemas.config.learner import LearnerConfig
 from rollstream.schemas.messages import NOT_SAMPLED
@@ -19,41 +19,38 @@ def micro_batches(groups, ranks=1, packs=True, **settings):
 
 
 @pytest.mark.parametrize(
-    ("versions", "usable", "age"),
+    ("versions", "within_two", "unbounded"),
     [
-        ([5, 5], True, 0),
-        ([3, 4], True, 2),
-        ([2, 4], True, 1),
-        ([1, 2], False, 0),
-        ([2, NOT_SAMPLED], False, 0),
-        ([5, 6], False, 0),
-        ([NOT_SAMPLED], True, 0),
-        ([], True, 0),
+        ([5, 5], True, True),
+        ([3, NOT_SAMPLED, 4], True, True),
+        ([2, 5], False, True),
+        ([0, 0], False, True),
+        ([5, 6], False, False),
+        ([NOT_SAMPLED], True, True),
+        ([], True, True),
     ],
 )
-def test_group_is_judged_by_the_tokens_that_reach_the_loss(versions, usable, age):
-    assert is_usable(sampled_at(*versions), 5, 2) is usable
-    batch = prepare([sampled_at(*versions)], 5, LearnerConfig(max_staleness=2), 1, True)
-    assert batch.metrics["staleness_max"] == age
+def test_a_group_is_usable_whole_or_not_at_all(versions, within_two, unbounded):
+    assert is_usable(sampled_at(*versions), 5, 2) is within_two
+    assert is_usable(sampled_at(*versions), 5, LearnerConfig().max_staleness) is unbounded
 
 
 def test_unsampled_tokens_are_not_taken_for_young_ones_at_version_zero():
     batch = prepare([sampled_at(0, NOT_SAMPLED, 0)], 0, LearnerConfig(), 1, True)
-    assert (batch.metrics["trained_tokens"], batch.metrics["stale_tokens"]) == (2, 0)
-    assert batch.metrics["staleness_max"] == 0
+    assert (batch.metrics["trained_tokens"], batch.metrics["staleness_max"]) == (2, 0)
 
 
-def test_stale_tokens_are_masked_and_counted():
-    groups = [sampled_at(1, 3, NOT_SAMPLED, 5, 5)]
-    assert prepare(groups, 5, LearnerConfig(max_staleness=3), 1, True).metrics == {
-        "trained_tokens": 3,
-        "stale_tokens": 1,
-        "stale_share": 0.25,
-        "staleness_mean": 2 / 3,
-        "staleness_max": 2,
-        "staleness_counts": [2, 0, 1],
-        "processed_tokens": 5,
-    }
+def test_tokens_of_any_age_are_trained_and_their_counts_stay_short():
+    groups = [sampled_at(0, 4900, NOT_SAMPLED, 4998, 5000), sampled_at(5000)]
+    metrics = prepare(groups, 5000, LearnerConfig(), 1, True).metrics
+    assert (metrics["trained_tokens"], metrics["staleness_max"]) == (5, 5000)
+    assert metrics["staleness_mean"] == (5000 + 100 + 2) / 5
+    assert metrics["staleness_counts"] == [2, 0, 1, *[0] * 60, 2]
+
+
+def test_the_tokens_of_groups_that_are_left_out_are_counted():
+    found = stale_metrics([sampled_at(5, 5, 5)], [sampled_at(0, NOT_SAMPLED)])
+    assert found == {"stale_tokens": 1, "stale_share": 0.25}
 
 
 @pytest.mark.parametrize("rewards", [[0.35] * 8, [0.1] * 3, [7.0]])

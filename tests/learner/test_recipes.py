@@ -22,7 +22,6 @@ from tests.learner import formulas
 from tests.learner.formulas import GROUPS
 from tests.learner.models import write_model
 from tests.learner.reference import (
-    MAX_STALENESS,
     TEMPERATURE,
     config_for,
     distance,
@@ -81,7 +80,7 @@ def test_every_recipe_names_its_paper_and_loads_without_a_warning(model):
 
 @pytest.mark.parametrize("recipe", PAPERS)
 def test_a_recipe_trains_as_its_paper_says_for_any_packing(model, recipe):
-    brief = dict(lr=3e-3, warmup_steps=0, updates_per_batch=2, max_staleness=MAX_STALENESS)
+    brief = dict(lr=3e-3, warmup_steps=0, updates_per_batch=2)
     overrides = [f"learner.{key}={value}" for key, value in brief.items()]
     config = extending(recipe, model, *overrides, f"rollout.temperature={TEMPERATURE}")
     plain, paper = plain_model(model).double(), LearnerConfig(**PAPERS[recipe], **brief)

@@ -14,6 +14,7 @@ from rollstream.learner.parallel.world import World
 from rollstream.learner.trainer import Trainer
 from rollstream.processes.process import race
 from rollstream.schemas.errors import InputError
+from rollstream.schemas.messages import NOT_SAMPLED
 from rollstream.workers.learner.service import LearnerService, is_first_rank
 from tests.learner.formulas import GROUPS
 from tests.learner.reference import (
@@ -30,7 +31,7 @@ from tests.learner.reference import (
 )
 from tests.learner.taught import TAUGHT, taught_groups
 
-ONE_SAMPLE = [group([[segment([2, 3], [4, 5])], [segment([2, 3], [6], versions=0)]], [1, 0])]
+ONE_SAMPLE = [group([[segment([2, 3], [4, 5])], [segment([2, 3], [6], NOT_SAMPLED)]], [1, 0])]
 CASES = {
     "tied": ("llama", {}),
     "recomputed": ("qwen2", {"activation_checkpointing": True}),

@@ -94,3 +94,14 @@ def test_two_writers_of_one_image_do_not_disturb_each_other(tmp_path, monkeypatc
     monkeypatch.setattr(Path, "write_bytes", overtaken)
     save_images(run.images, {digest(RED): RED})
     assert [file.read_bytes() for file in run.images.iterdir()] == [RED]
+
+
+async def test_a_postponed_group_keeps_its_episodes_images(queue):
+    leases = await start(queue, RED, RED)
+    await commit(queue, leases[0], RED, BLUE)
+    await commit(queue, leases[1], RED)
+    [first] = await queue.log.read("0-0")
+    [second] = await queue.log.read(first.id)
+    await queue.log.postpone(first.id, first.entry.row.images)
+    await queue.log.trim(await queue.log.new_checkpoint_id(), second.id)
+    assert [each.entry for each in await queue.log.read(second.id)] == [first.entry]

@@ -21,12 +21,13 @@ from hypothesis.stateful import (
 from rollstream.launch.intake import spooled
 from rollstream.pipeline.log import START, newest_weights
 from rollstream.pipeline.store import connect
-from rollstream.pipeline.tasks import Leases
+from rollstream.pipeline.tasks import Leases, count_tasks
+from rollstream.schemas.config.learner import LearnerConfig
 from rollstream.schemas.errors import RestartError
 from rollstream.schemas.messages import Failure
 from tests.support.queues import Queue, group, rows
 
-TASKS, BATCH, MAX_STALENESS = 24, 2, 1
+TASKS, BATCH = 24, 2
 
 
 @dataclass
@@ -46,12 +47,14 @@ class Learned:
 class Protocol(RuleBasedStateMachine):
     url = ""
 
-    @initialize(run_ahead=st.integers(0, 3))
-    def start(self, run_ahead):
+    @initialize(run_ahead=st.integers(0, 3), bound=st.sampled_from([None, 0, 1, 1, 2]))
+    def start(self, run_ahead, bound):
         self.runner, self.stack = asyncio.Runner(), AsyncExitStack()
         self.run = self.runner.run
         store = self.run(self.stack.enter_async_context(connect(self.url, uuid.uuid4().hex)))
-        self.queue, self.window = Queue(store), (run_ahead + 1) * BATCH
+        learner = LearnerConfig(groups_per_step=BATCH, run_ahead=run_ahead, max_staleness=bound)
+        self.queue, self.window, self.bound = Queue(store), learner.window, bound
+        self.first_claims, self.has_lost_writes = {}, False
         self.held, self.backup, self.saved = [], None, Learned()
         self.run(self._restart_learner())
 
@@ -71,7 +74,9 @@ class Protocol(RuleBasedStateMachine):
     def claim(self, most, reclaim):
         """With `reclaim`, earlier holders may still be alive, and commit later."""
         claim = self.run(Leases(self.queue.store, 0 if reclaim else 3600).claim(most))
-        self.held += [(lease, claim.servers[0].weights.label.version) for lease in claim.leases]
+        for lease in claim.leases:
+            version = claim.servers[0].weights.label.version
+            self.held.append((lease, self.first_claims.setdefault(lease.id, version)))
 
     @precondition(lambda self: self.held)
     @rule(data=st.data())
@@ -119,7 +124,18 @@ class Protocol(RuleBasedStateMachine):
         self.run(self._wipe())
         for key, value in {} if everything else self.backup.items():
             self.run(self.queue.store.redis.restore(key, 0, value))
-        self.backup = "restored"
+        self.backup, self.has_lost_writes = "restored", True
+
+    @invariant()
+    def no_group_is_thrown_away_for_its_age(self):
+        assert self.has_lost_writes or "requeued" not in dict(self.queue.judged)
+
+    @invariant()
+    def exactly_the_leased_tasks_are_in_flight(self):
+        """The learner would wait for ever for any other."""
+        store = self.queue.store
+        leased = self.run(count_tasks(store, {})).leased
+        assert self.run(store.redis.zcard(store.key("sampled_since"))) == leased
 
     @invariant()
     def no_task_is_finished_twice(self):
@@ -140,10 +156,10 @@ class Protocol(RuleBasedStateMachine):
             assert self.backup == "restored"
             self.run(self._restart_learner())
 
-    async def _train(self, publish):
+    async def _train(self, publish, is_replay=False):
         learned = self.learned
         version = len(learned.batches)
-        cut = await self.queue.batch(BATCH, version, MAX_STALENESS)
+        cut = await self.queue.batch(BATCH, version, self.bound, is_replay=is_replay)
         if cut is None or not cut.entries:
             return cut
         learned.position = cut.position
@@ -175,7 +191,7 @@ class Protocol(RuleBasedStateMachine):
             assert await queue.start_learner(self.saved.stamp) == "intact"
         published = await newest_weights(queue.store)
         while published and len(self.learned.batches) < published.label.version:
-            assert (await self._train(publish=False)).groups
+            assert (await self._train(publish=False, is_replay=True)).groups
         await queue.serve(len(self.learned.batches), self.learned.trained, self.window)
         if self.backup == "restored":
             self.backup = None

@@ -46,7 +46,7 @@ async def test_an_unusable_group_is_requeued_once_however_often_it_is_replayed(q
     await queue.open(tasks=1, window=1)
     stamp = await queue.log.new_checkpoint_id()
     [task] = await queue.work(version=sampled)
-    assert await queue.batch(1, version=10) is None
+    assert await queue.batch(1, version=10, max_staleness=8) is None
     await queue.start_learner(stamp)
     # Judged at a version that would now accept it, it stays requeued.
     assert await queue.batch(1, version=sampled) is None

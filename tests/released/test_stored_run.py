@@ -28,7 +28,7 @@ def test_a_run_of_format_1_resumes_replays_and_finishes(run_of, tmp_path):
     audit = run.audit()
     assert (audit["trained"], audit["failed"], audit["pending"]) == (40, 1, 0)
 
-    too_old = run.history()[-1] | {"staleness": 9}
+    too_old = run.history()[-1] | {"staleness": 9, "max_staleness": 8}
     lines = map(json.dumps, [*run.history()[:-1], too_old])
     (run.folder / "history.jsonl").write_text("\n".join(lines) + "\n")
     assert f"1 too stale {too_old['task_id']}" in run.call("audit", code=1).stdout

@@ -12,7 +12,8 @@ import pytest
 import redis
 
 from rollstream.launch.intake import spooled
-from rollstream.learner.batch import is_usable
+from rollstream.learner.batch import is_usable, oldest_version
+from rollstream.pipeline.deadlines import AgeBound
 from rollstream.pipeline.log import START, BatchReader, LearnerQueue
 from rollstream.pipeline.registry import Registry
 from rollstream.pipeline.store import connect
@@ -52,6 +53,7 @@ class Queue:
         self.registry = Registry(store)
         self.worker = Leases(store, 60)
         self.log = None
+        self.judged = []
 
     async def add(self, rows, epochs=1, seed=None):
         with spooled(rows) as spool:
@@ -84,9 +86,15 @@ class Queue:
             assert await self.worker.commit(lease, group(lease.task, version))
         return [lease.task.id for lease in leases]
 
-    async def batch(self, groups, version=0, max_staleness=8):
-        async for _ in self.reader.fill(groups, lambda g: is_usable(g, version, max_staleness), 0):
-            pass
+    async def batch(self, groups, version=0, max_staleness=None, *, is_replay=False):
+        def usable(each):
+            return is_usable(each, version, max_staleness)
+
+        bound = None
+        if max_staleness is not None and not is_replay:
+            bound = AgeBound(version - max_staleness, oldest_version)
+        async for _, outcome, entry in self.reader.fill(groups, usable, 0, bound):
+            self.judged.append((outcome, entry.task_id))
         return self.reader.take()
 
 

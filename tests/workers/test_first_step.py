@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from torch.distributions import Categorical
 
@@ -70,8 +69,7 @@ def test_a_tenth_of_the_temperature_is_noticed_within_the_gap_of_bfloat16(
     scheduler = Scheduler(load_model(folder, "bfloat16"), 8, 2**20)
     groups = [each for version in range(8) for each in sample_groups(scheduler, version)]
     config = with_settings(config, {"rollout.temperature": factor * config.rollout.temperature})
-    settings = replace(config.learner, max_staleness=8)
-    metrics = Trainer(config).step(pack_share(prepare(groups, 7, settings, 1, True).plans[0]))
+    metrics = Trainer(config).step(pack_share(prepare(groups, 7, config.learner, 1, True).plans[0]))
     with pytest.raises(RollstreamError, match=f"consistently {finding}"):
         refuse_gap(metrics, config)
     refuse_gap(metrics, with_settings(config, {"learner.max_logprob_gap": 0.5}))

@@ -4,7 +4,7 @@ import asyncio
 from pathlib import Path
 
 from rollstream.common import stats
-from rollstream.learner.batch import prepare, prepare_supervised
+from rollstream.learner.batch import is_usable, prepare, prepare_supervised, stale_metrics
 from rollstream.learner.checkpoint import Written
 from rollstream.pipeline import commands
 from rollstream.pipeline.commands import Command, CommandResult, controller_log
@@ -13,7 +13,7 @@ from rollstream.pipeline.store import Store
 from rollstream.processes.process import background, join
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError, RollstreamError
-from rollstream.schemas.messages import Label
+from rollstream.schemas.messages import Group, Label
 from rollstream.workers.learner.sampler_check import SamplerCheck
 from rollstream.workers.learner.service import LearnerService, is_first_rank
 
@@ -74,10 +74,20 @@ class CommandServer:
         if command.examples:
             batch = prepare_supervised(command.examples, settings, shares, packs)
         else:
-            batch = prepare(command.groups, self.version, settings, shares, packs)
-            if batch.metrics["stale_tokens"] and not batch.metrics["trained_tokens"]:
-                error = "Every token in the batch is older than learner.max_staleness."
+            # Only the user's loop could wait for a slow group, so one that is too old is left out.
+            usable: list[Group] = []
+            left_out: list[Group] = []
+            for group in command.groups:
+                is_in_time = is_usable(group, self.version, settings.max_staleness)
+                (usable if is_in_time else left_out).append(group)
+            if left_out and not usable:
+                error = (
+                    "Every group in the batch has tokens that are older than "
+                    f"learner.max_staleness, or newer than the learner's version {self.version}."
+                )
                 return CommandResult(error=error)
+            batch = prepare(usable, self.version, settings, shares, packs)
+            batch.metrics |= stale_metrics(usable, left_out)
         is_comparable = self._has_served_weights and not command.examples
         advice = "The gradient so far was cleared."
         try:

@@ -11,7 +11,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rollstream.learner.advantages import has_advantages
-from rollstream.learner.batch import PreparedBatch, is_usable, prepare
+from rollstream.learner.batch import (
+    PreparedBatch,
+    is_usable,
+    oldest_version,
+    prepare,
+    stale_metrics,
+)
+from rollstream.pipeline.deadlines import AgeBound
 from rollstream.pipeline.log import BatchReader, GroupBatch, LearnerQueue
 from rollstream.pipeline.registry import Registry
 from rollstream.processes.process import cancel, race
@@ -42,7 +49,7 @@ class WeightSync(Observer):
     @property
     def holds_up_next_batch(self) -> bool:
         """Whether the next batch is sampled from the new version, so that nothing can overlap."""
-        return self.config.inference.sleep or not self.config.learner.run_ahead
+        return self.config.inference.sleep or not self.config.learner.batches_ahead
 
     async def begin(self, version: int, trained: int) -> Coroutine[Any, Any, int]:
         """Starts to write the present weights as `version`, after which training may go on.
@@ -147,13 +154,18 @@ class Learner:
             is_fresh = is_usable(group, version, settings.max_staleness)
             return is_fresh and has_advantages(group, settings)
 
-        # All that a replay can use is in the log already.
-        wait = 0 if is_replay else 0.25
+        # All that a replay can use is in the log already, and in order.
+        wait, bound = 0 if is_replay else 0.25, None
+        if settings.max_staleness is not None and not is_replay:
+            bound = AgeBound(version - settings.max_staleness, oldest_version)
         while True:
-            async for id, outcome, content in reader.fill(settings.groups_per_step, usable, wait):
+            judged = reader.fill(settings.groups_per_step, usable, wait, bound)
+            async for id, outcome, content in judged:
+                self._say_what_is_awaited(reader)
                 entry = JudgedEntry(id, outcome, content, version + 1, is_replay)
                 for observer in self.observers:
                     await observer.on_entry(entry)
+            self._say_what_is_awaited(reader)
             batch = reader.take()
             if batch or is_replay:
                 break
@@ -161,7 +173,21 @@ class Learner:
             return None
         shares, packs = self.service.shares, self.service.packs
         packed = await asyncio.to_thread(prepare, batch.groups, version, settings, shares, packs)
+        packed.metrics |= stale_metrics(batch.groups, batch.requeued)
+        if settings.max_staleness is not None:
+            packed.metrics["postponed_groups"] = batch.postponed
         return ReadyBatch(batch, packed)
+
+    def _say_what_is_awaited(self, reader: BatchReader) -> None:
+        tasks, awaited = reader.awaited_tasks(), ""
+        if tasks:
+            others = f" and {len(tasks) - 1} more" if len(tasks) > 1 else ""
+            awaited = (
+                f"task {tasks[0]}{others}, whose first tokens would otherwise grow older than "
+                f"learner.max_staleness = {self.config.learner.max_staleness} allows. Raise or "
+                "remove that to train on meanwhile"
+            )
+        self.watch.process.awaited = awaited
 
     async def _wait_for(self, upcoming: asyncio.Task[ReadyBatch | None]) -> ReadyBatch | None:
         with self.watch.doing(Activity.WAITING_FOR_BATCH):

@@ -242,7 +242,7 @@ class FirstStepCheck(Observer):
     async def before_step(self, batch: PreparedBatch, *, is_replay: bool) -> None:
         # In a replay, no server has this learner's weights yet. Without run_ahead, a batch with no
         # stale token will come, and sleeping servers may hold the learner's memory now.
-        if self.check.config.learner.run_ahead and not is_replay:
+        if self.check.config.learner.batches_ahead and not is_replay:
             comparing = self.check.before_batch(batch, self.progress.now.step, _REFRESH)
             await race(comparing, self.stop.wait())
 

@@ -1,7 +1,8 @@
 -- Redis is behind the checkpoint: forget all work in flight. No task is claimed until the learner
 -- publishes again. ARGV: incarnation, call, groups trained
 for _, name in ipairs({'prompts', 'trajectories', 'weights', 'requeued', 'stamps', 'servers',
-                       'ready', 'failed', 'finished', 'rejected', 'withdrawn'}) do
+                       'ready', 'failed', 'finished', 'rejected', 'withdrawn',
+                       'ready_versions', 'sampled_since'}) do
   redis.call('UNLINK', prefix .. name)
 end
 redis.call('HSET', state, 'admitted', ARGV[3], 'dropped', 0)

@@ -12,14 +12,16 @@ local function is_taken_back(task)
   return redo ~= 'nothing' or redis.call('HGET', prefix .. 'withdrawn_rows', row_of(task)) == 'gone'
 end
 
+-- These are offered last, so that the groups which keep their tokens are at the head of the stream.
+local attempted, unattempted = {}, {}
+
 local function offer_again(task, group)
-  if redo ~= 'scoring' then group = nil end
-  if not offer(task, group) then
-    withdrawn = withdrawn + 1
-  elseif group then
+  if redo ~= 'scoring' or not group then
+    attempted[#attempted + 1] = task
+  elseif offer(task, group) then
     rescored = rescored + 1
   else
-    resampled = resampled + 1
+    withdrawn = withdrawn + 1
   end
 end
 
@@ -54,9 +56,25 @@ for _, entry in ipairs(offered) do
     -- Its worker can then no longer commit it.
     redis.call('HINCRBY', state, 'dropped', redis.call('XACK', prompts, 'workers', id))
     redis.call('XDEL', prompts, id)
-    if group then offer_again(task, group) else offer(task) end
+    redis.call('ZREM', sampled_since, task)
+    if group then offer_again(task, group) else unattempted[#unattempted + 1] = task end
   end
 end
+
+-- A group's tokens go on ageing, so it stays admitted, as a lease that was handed back. With
+-- max_staleness, the learner waits for all of them, since their versions are not known here.
+for _ = 1, rescored do
+  local entry = redis.call(
+    'XREADGROUP', 'GROUP', 'workers', 'nobody', 'COUNT', 1, 'STREAMS', prompts, '>')[1][2][1]
+  redis.call(
+    'XCLAIM', prompts, 'workers', 'nobody', 0, entry[1], 'TIME', 1, 'RETRYCOUNT', 0, 'JUSTID')
+  redis.call('ZADD', sampled_since, 0, entry[2][2])
+  redis.call('HINCRBY', state, 'admitted', 1)
+end
+for _, task in ipairs(attempted) do
+  if offer(task) then resampled = resampled + 1 else withdrawn = withdrawn + 1 end
+end
+for _, task in ipairs(unattempted) do offer(task) end
 -- An audit that has read part of the log begins again.
 redis.call('HINCRBY', state, 'log_resets', 1)
 announce()

@@ -6,6 +6,8 @@ import { runNames } from "./runs.js";
 import { onView, setView, view } from "./view.js";
 
 const AGE = "tokens_by_age/";
+// The last of these also counts all older tokens.
+const COUNTED_AGES = 64;
 const zoomForm = byId("steps");
 const picker = Object.assign(el("select"), { ariaLabel: "Metric" });
 
@@ -74,6 +76,7 @@ function drawAges() {
     const share = tokens.slice(age, age + width).reduce((a, b) => a + b) / total;
     bars.push({ share, label: width > 1 ? `${age}–${age + width - 1}` : `${age}` });
   }
+  if (tokens.length === COUNTED_AGES) bars.at(-1).label = `${(bars.length - 1) * width}+`;
   const most = Math.max(...bars.map(({ share }) => share));
   const bar = ({ share, label }) =>
     el("div", percent(share), styled(el("i"), "height", `${(96 * share) / most}px`), label);

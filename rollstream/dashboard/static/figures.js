@@ -39,7 +39,7 @@ export function showFigures({ train, eval: heldOut }) {
     tile(
       "Mean staleness",
       last("staleness_mean"),
-      having("stale_share", (share) => `${percent(share)} of tokens masked`),
+      having("staleness_max", (oldest) => `at most ${count(oldest)}`),
     ),
     tile(
       "Trained tokens per second",

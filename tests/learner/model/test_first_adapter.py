@@ -32,7 +32,7 @@ def write_adapter(base, folder, **options):
 
 def config_of(adapter, *overrides):
     (file := adapter.with_name("config.toml")).write_text(f'model.path = "./{adapter.name}"')
-    return load_config(file, ["learner.max_staleness=2", *overrides])
+    return load_config(file, list(overrides))
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ HEALTHY = {
         ({"filtered_groups": 300}, "filtered", "too easy or too hard"),
         ({"truncated_share": 0.8}, "truncated", "rollout.max_tokens"),
         ({"failed_groups": 20}, "failed", "requeue --dry-run"),
-        ({"stale_share": 0.2}, "stale", "learner.run_ahead"),
+        ({"requeued_groups": 8}, "stale", "learner.max_staleness"),
         ({"logprob_gap": 0.5}, "gap", "from 0.020 to 0.500"),
     ],
 )
@@ -40,6 +40,12 @@ def test_each_symptom_is_named_alone_with_its_cause(change, symptom, advice):
 )
 def test_the_bottleneck_names_what_to_change(change, advice):
     assert advice in bottleneck([HEALTHY | change], Config())
+
+
+def test_a_wait_for_the_bound_on_staleness_asks_for_no_more_servers():
+    waiting = HEALTHY | {"wait_seconds": 8, "train_seconds": 1}
+    assert "Add servers" in bottleneck([waiting | {"postponed_groups": 0}], Config())
+    assert "max_staleness" in bottleneck([waiting | {"postponed_groups": 3}], Config())
 
 
 def test_the_gap_of_the_first_stale_step_is_no_symptom():
