@@ -31,7 +31,7 @@ from rollstream.learner.model.sharding import local
 from rollstream.learner.packing import pack
 from rollstream.learner.trainer import Trainer
 from rollstream.rollout.protocol import Completion, ReceivedChoice
-from rollstream.rollout.workflows.episode import TrajectoryBuilder
+from rollstream.rollout.trajectory import TrajectoryBuilder
 from rollstream.schemas.config import Config, LearnerConfig, ModelConfig, with_settings
 from rollstream.schemas.config.learner import STORE_VARIABLE
 from rollstream.schemas.messages import Group, Label, Row, packed

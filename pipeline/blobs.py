@@ -1,4 +1,4 @@
-"""A run's images, each stored once under its hash. Rows and log entries only refer to them."""
+"""Stores once what would be repeated: each image under its hash, and an episode's prefixes."""
 
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -7,9 +7,10 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from rollstream.common.media import hashes_in
+from rollstream.common.prefixes import restore_repeats, without_repeats
 from rollstream.pipeline.store import Store
 from rollstream.schemas.errors import TaskError
-from rollstream.schemas.messages import Entry, Failure, Group, Row, Segment
+from rollstream.schemas.messages import End, Entry, Failure, Group, Row, Trajectory
 
 
 async def store_images(store: Store, images: Mapping[str, bytes]) -> None:
@@ -22,38 +23,52 @@ async def with_images(store: Store, row: Row) -> Row:
     return replace(row, images=await _fetch(store, hashes)) if hashes else row
 
 
-def detach(group: Group) -> dict[str, bytes]:
-    """Takes the images' bytes out of a group, and returns them."""
-    segments = _segments_with_media(group)
-    images = {each.hash: each.data for segment in segments for each in segment.media}
-    for segment in segments:
-        segment.media = [replace(each, data=b"") for each in segment.media]
+def compacted(made: Trajectory, images: dict[str, bytes]) -> Trajectory:
+    """A copy for storing, without repeated prefixes. Its images' bytes go into `images`."""
+    segments = without_repeats(made.segments)
+    for number, segment in enumerate(segments):
+        if segment.media:
+            images |= {each.hash: each.data for each in segment.media}
+            segments[number] = replace(segment, media=[replace(m, data=b"") for m in segment.media])
+    return replace(made, segments=segments)
+
+
+def restore(made: Trajectory, images: Mapping[str, bytes]) -> None:
+    """Undoes `compacted`, in place."""
+    restore_repeats(made.segments)
+    for segment in made.segments:
+        if segment.media:
+            segment.media = [replace(each, data=images[each.hash]) for each in segment.media]
+
+
+def detach(entry: Group | Failure) -> dict[str, bytes]:
+    """Compacts an entry for storing, and returns the images that it took out."""
+    images = {name: data for each in entry.failed_episodes for name, data in each.images.items()}
+    entry.failed_episodes = [replace(each, images={}) for each in entry.failed_episodes]
+    if isinstance(entry, Group):
+        entry.trajectories = [compacted(each, images) for each in entry.trajectories]
     return images
 
 
 async def attach(store: Store, entry: Group | Failure) -> None:
-    """Puts the images' bytes back into an entry's segments, and gives its row all of them."""
-    hashes, segments = hashes_in(entry.row.prompt), []
-    if isinstance(entry, Group):
-        segments = _segments_with_media(entry)
-        hashes += [each.hash for segment in segments for each in segment.media]
-        hashes += [each for made in entry.trajectories for each in hashes_in(made.messages)]
+    """Undoes `detach`, and gives the entry's row all of its images."""
+    trained = entry.trajectories if isinstance(entry, Group) else []
+    hashes = hashes_in(entry.row.prompt)
+    for made in (*trained, *(each.trajectory for each in entry.failed_episodes)):
+        hashes += [each.hash for segment in made.segments for each in segment.media]
+        hashes += hashes_in(made.messages)
     images = await _fetch(store, hashes)
     entry.row.images = images or UNSET
-    for segment in segments:
-        segment.media = [replace(each, data=images[each.hash]) for each in segment.media]
+    for made in trained:
+        restore(made, images)
 
 
 def bytes_kept_for(entry: Entry) -> int:
     """The bytes of an attached entry's images that Redis holds until the entry is trimmed."""
-    if not (isinstance(entry, Group) and entry.row.images):
+    if isinstance(entry, End) or not entry.row.images:
         return 0
     of_row = hashes_in(entry.row.prompt)
     return sum(len(data) for name, data in entry.row.images.items() if name not in of_row)
-
-
-def _segments_with_media(group: Group) -> list[Segment]:
-    return [segment for each in group.trajectories for segment in each.segments if segment.media]
 
 
 async def _fetch(store: Store, hashes: Iterable[str]) -> dict[str, bytes]:

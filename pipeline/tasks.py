@@ -21,7 +21,16 @@ from rollstream.pipeline.spool import CHUNK_ROWS, Spool
 from rollstream.pipeline.steering import row_of, withdrawn_rows
 from rollstream.pipeline.store import Store, TooLargeError, refuse_too_large
 from rollstream.schemas.errors import InputError, TaskError
-from rollstream.schemas.messages import Failure, Group, Row, Server, Task, decode, encode
+from rollstream.schemas.messages import (
+    Failure,
+    Group,
+    Row,
+    Server,
+    Task,
+    all_wasted,
+    decode,
+    encode,
+)
 
 CLOSED = "This run is closed and takes no more prompts. Start a new one with `train --fresh`."
 
@@ -201,7 +210,7 @@ class Leases:
 
         A group that is too large for Redis is logged as its task's failure.
         """
-        images = detach(entry) if isinstance(entry, Group) else {}
+        images = detach(entry)
         if images:
             # Redis has the row's own images already.
             for name in hashes_in(lease.task.row.prompt):
@@ -212,7 +221,8 @@ class Leases:
             for image in images.values():
                 await refuse_too_large(self.store.redis, "An episode's image", len(image))
         except TooLargeError as error:
-            entry = Failure(lease.task.id, for_the_log(lease.task.row, failed=True), str(error))
+            row = for_the_log(lease.task.row, failed=True)
+            entry = Failure(lease.task.id, row, str(error), wasted=all_wasted(entry))
             data, images = encode(entry), {}
         outcome, reason = "usable", ""
         if isinstance(entry, Failure):

@@ -7,7 +7,7 @@ import asyncio
 import secrets
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any, Self
 
@@ -146,6 +146,11 @@ class Gateway:
     async def __aexit__(self, *_: object) -> None:
         await self._runner.cleanup()
 
+    @property
+    def episodes(self) -> Collection[Episode]:
+        """Those that are being played."""
+        return self._episodes.values()
+
     @contextmanager
     def serving(self, episode: Episode) -> Iterator[None]:
         """Give the episode a URL, and a key that works inside the block."""
@@ -238,7 +243,9 @@ async def _recorded(episode: Episode, request: ChatRequest) -> Turn | Refusal:
     except LimitReached as limit:
         episode.refused_requests += 1
         if episode.refused_requests > 1:
-            return Refusal(400, "episode_limit", str(limit))
+            # Agents retry other errors for minutes. LiteLLM knows this one only by its words.
+            reason = f"{limit}. Any further call would exceed context limits, so end the episode."
+            return Refusal(400, "context_length_exceeded", reason)
         # Most agents stop at an empty reply and still score the episode. An error would skip that.
         return Turn({"role": "assistant", "content": ""}, [], Completion(finish_reason="length"), 0)
 

@@ -6,18 +6,19 @@ Training, evaluation and the controllers all do that through `GroupSampler.roll_
 import asyncio
 import copy
 import inspect
-import itertools
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
+from itertools import chain, compress, starmap
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from rollstream.common import stats
-from rollstream.common.limits import fault_of, for_the_log
+from rollstream.common.limits import as_reason, failed_episode, fault_of, for_the_log
 from rollstream.common.media import GroupImages, decoded
-from rollstream.common.text import as_unicode
 from rollstream.common.threads import OwnThread
 from rollstream.common.tuning import allow_many_connections
 from rollstream.common.user_code import load_callable, not_built_in
@@ -25,54 +26,72 @@ from rollstream.rollout.admin import split_login
 from rollstream.rollout.chat.renderer import checked_chat
 from rollstream.rollout.client import InferenceClient, all_or_first_error
 from rollstream.rollout.gateway import Gateway
+from rollstream.rollout.journal import Journal
 from rollstream.rollout.protocol import Sampling, derive_seed
 from rollstream.rollout.teacher import Teacher, open_teacher
+from rollstream.rollout.trajectory import TrajectoryBuilder, reply_of
 from rollstream.rollout.watchdog import interruptible
 from rollstream.rollout.workflows.environment import EnvironmentWorkflow
-from rollstream.rollout.workflows.episode import (
-    OWN_REWARD,
-    Episode,
-    TrajectoryBuilder,
-    Workflow,
-    play,
-    reply_of,
-)
+from rollstream.rollout.workflows.episode import Episode, Workflow
+from rollstream.rollout.workflows.playing import OWN_REWARD, Player
 from rollstream.rollout.workflows.tools import ToolsWorkflow
 from rollstream.schemas.config import Config
-from rollstream.schemas.config.rollout import DataConfig, RolloutConfig
+from rollstream.schemas.config.rollout import RolloutConfig
 from rollstream.schemas.errors import InputError, TaskError
-from rollstream.schemas.messages import Failure, Group, Row, Scoring, Task, Trajectory, packed
+from rollstream.schemas.journal import EpisodeRecord
+from rollstream.schemas.messages import (
+    Failure,
+    Group,
+    Row,
+    Scoring,
+    Task,
+    Trajectory,
+    Waste,
+    all_wasted,
+    packed,
+)
 
 # Replies in one request, which saves both ends CPU. vLLM takes at most its --max-num-seqs.
 MOST_AT_ONCE = 8
-MAX_REASON = 4000
 
 SINGLE_TURN = "single_turn"
 BUILT_IN: dict[str, Any] = {"environment": EnvironmentWorkflow, "tools": ToolsWorkflow}
 
+log = logging.getLogger(__name__)
+
+
+class GroupFailed(TaskError):
+    """A task's fault, with what had been sampled for it."""
+
+    def __init__(self, reason: str, group: Group) -> None:
+        super().__init__(reason)
+        # A single turn has no transcript.
+        lost = [failed_episode(each, reason) for each in group.trajectories if each.messages]
+        self.episodes, self.wasted = group.failed_episodes + lost, all_wasted(group)
+
 
 def failure_of(task: Task, error: TaskError) -> Failure:
     """The record of a task that has failed."""
-    reason = as_unicode(str(error)[:MAX_REASON]) or "It failed without a message."
-    return Failure(task.id, for_the_log(task.row, failed=True), reason)
+    failure = Failure(task.id, for_the_log(task.row, failed=True), as_reason(str(error)))
+    if isinstance(error, GroupFailed):
+        failure.failed_episodes, failure.wasted = error.episodes, error.wasted
+    return failure
 
 
 class GroupSampler:
     """Samples and scores the group of one task at a time. Many such calls may run at once."""
 
     def __init__(
-        self,
-        gateway: Gateway,
-        scoring: Scoring,
-        data: DataConfig,
-        seed: int,
-        teacher: Teacher | None = None,
+        self, gateway: Gateway, scoring: Scoring, config: Config, teacher: Teacher | None = None
     ) -> None:
         self.gateway, self.client, self.teacher = gateway, gateway.client, teacher
-        self.scoring, self.data, self.seed = scoring, data, seed
+        self.scoring, self.config = scoring, config
         settings = self.client.settings
         self.workflow = load_workflow(settings)
         self.sampling = msgspec.convert(settings, Sampling, from_attributes=True)
+        self.compares_episodes = True
+        """False in an evaluation, where one episode is of use without any other."""
+        self.failed_tries = 0
 
     @property
     def is_ready(self) -> bool:
@@ -82,60 +101,130 @@ class GroupSampler:
     async def roll_out(
         self,
         task: Task,
+        journal: Journal | None = None,
         earlier: Group | None = None,
         assign_advantages: Callable[[Group, Row], Awaitable[None]] | None = None,
     ) -> Group:
         """The task's scored group, checked to be fit for training and for the records.
 
-        Given the task's `earlier` group, it scores those replies again and samples nothing.
-        Raises TaskError if any episode or reward fails: a group is whole or it is nothing.
+        A workflow's episodes go on from the `journal`. Given the task's `earlier` group, it scores
+        those replies again and samples nothing. Raises GroupFailed.
         """
-        row = replace(task.row, images=msgspec.UNSET)
+        row, journal = replace(task.row, images=msgspec.UNSET), journal or Journal()
+        group = Group(task.id, for_the_log(row), [])
 
-        async def attempt() -> Group:
+        async def attempt() -> None:
             with stats.collecting() as noted:
                 if earlier:
-                    trajectories = await self._rescore(row, earlier.trajectories)
+                    await self._rescore(group, row, earlier)
                 else:
-                    trajectories = await self.sample(task)
-                group = Group(task.id, for_the_log(row), trajectories)
+                    await self._sample(group, task, journal)
                 if assign_advantages:
                     await assign_advantages(group, row)
-            # A copy, since a thread that a workflow left behind may go on noting.
+            # A copy, since a thread that user code left behind may go on noting.
             group.stats = (earlier.stats if earlier else {}) | noted
-            return group
 
-        group = await interruptible(attempt)
+        try:
+            await interruptible(attempt)
+        except TaskError as error:
+            raise GroupFailed(str(error), group) from None
         if fault := fault_of(group):
-            raise TaskError(fault)
+            raise GroupFailed(fault, group)
         return group
 
-    async def sample(self, task: Task) -> list[Trajectory]:
-        """Plays the group's episodes, and gives each its rewards and the teacher's logprobs."""
+    async def _sample(self, group: Group, task: Task, journal: Journal) -> None:
+        """Gives the group its episodes, each with its rewards and the teacher's logprobs."""
         samplings = [
-            replace(self.sampling, seed=derive_seed(self.seed, task.id, i))
+            replace(self.sampling, seed=derive_seed(self.config.run.seed, task.id, i))
             for i in range(self.client.settings.group_size)
         ]
         images = GroupImages(task.row.images or {}, self.client.chat.max_image_pixels)
         row = replace(task.row, images=msgspec.UNSET)
         with self.client.router.affinity() as affinity:
             if self.workflow:
-                builders = await self._play(self.workflow, row, images, samplings, affinity)
+                columns = partial(self._columns, row, images)
+                player = Player(
+                    self.workflow, self.gateway, row, columns, images, affinity, journal, self._warn
+                )
+                records = await all_or_first_error(starmap(player.play, enumerate(samplings)))
+                self._gather(group, records)
             else:
-                builders = await self._ask_once(row, images, samplings, affinity)
-        trajectories = [each.trajectory for each in builders]
-        # A workflow may have given its own reward.
-        await self._score(row, [each for each in trajectories if not each.rewards])
+                group.trajectories = await self._ask_once(row, images, samplings, affinity)
+        await self._score_group(group, row, [t for t in group.trajectories if not t.rewards])
         if self.teacher:
-            await self.teacher.annotate(trajectories)
-        return trajectories
+            await self.teacher.annotate(group.trajectories)
 
-    async def _rescore(self, row: Row, trajectories: list[Trajectory]) -> list[Trajectory]:
+    def _warn(self, reason: str) -> None:
+        self.failed_tries += 1
+        if self.failed_tries.bit_count() == 1:  # The 1st, 2nd, 4th, 8th and so on.
+            log.warning("An episode failed (%d so far): %s", self.failed_tries, reason)
+
+    def _gather(self, group: Group, records: list[EpisodeRecord]) -> None:
+        """Puts the finished episodes into the group, and accounts for all other tries."""
+        # Copies, since the journal keeps them as they were before scoring.
+        finished = [(each, replace(each.trajectory)) for each in records if each.trajectory]
+        group.trajectories = [made for _, made in finished]
+        group.failed_episodes = [failure for each in records for failure in each.failures]
+        wasted: dict[Waste, int] = {
+            "exception": sum(each.trajectory.tokens for each in group.failed_episodes),
+            "restart": sum(each.unused_tokens for each in records),
+        }
+        group.wasted = {cause: tokens for cause, tokens in wasted.items() if tokens}
+        self._refuse_too_few(group)
+        for record, _ in finished:
+            stats.add(record.stats)
+        cut = [(record.interruption, made) for record, made in finished if record.interruption]
+        own = [made.reward for _, made in finished if made.rewards]
+        # The default reward is meant only if the workflow leaves other episodes to it.
+        if not cut or self.config.reward.fn or len(cut) + len(own) < len(finished):
+            return
+        if not own and self.compares_episodes:
+            raise TaskError(
+                f"Every episode reached a limit, such as {cut[0][0]}, at which the workflow gave "
+                "no reward. Have it catch that error and return one, or set reward.fn."
+            )
+        for _, made in cut:
+            made.reward = min([0.0, *own])
+            made.rewards = {OWN_REWARD: made.reward}
+
+    def _refuse_too_few(self, group: Group) -> None:
+        size, left = self.client.settings.group_size, len(group.trajectories)
+        if left < min(size, 2 if self.compares_episodes else 1):
+            count = f"Only one of {size} episodes is left. " if left else ""
+            raise TaskError(count + group.failed_episodes[-1].reason)
+
+    async def _rescore(self, group: Group, row: Row, earlier: Group) -> None:
         """Scores copies of stored trajectories again. A reward that the workflow gave is kept."""
-        copies = [replace(each, advantages=[]) for each in trajectories]
+        copies = [replace(each, advantages=[]) for each in earlier.trajectories]
+        group.trajectories, group.wasted = copies, earlier.wasted
+        group.failed_episodes = earlier.failed_episodes
         by_scorers = [c for c in copies if not (self.workflow and c.rewards.keys() == {OWN_REWARD})]
-        await self._score(row, by_scorers)
-        return copies
+        await self._score_group(group, row, by_scorers)
+
+    async def _score_group(self, group: Group, row: Row, unscored: list[Trajectory]) -> None:
+        """Scores these of the group's episodes. A workflow's whose reward raises is left out."""
+        try:
+            return await self._score(row, unscored)
+        except TaskError:
+            if not self.workflow:
+                raise
+
+        async def is_sound(made: Trajectory) -> bool:
+            try:
+                await self.scoring(row, [reply_of(made)])
+            except TaskError as error:
+                group.trajectories = [each for each in group.trajectories if each is not made]
+                group.failed_episodes = [*group.failed_episodes, failed_episode(made, str(error))]
+                lost = group.wasted.get("exception", 0) + made.tokens
+                group.wasted = group.wasted | {"exception": lost}
+                return False
+            return True
+
+        with stats.collecting():
+            sound = await all_or_first_error(map(is_sound, unscored))
+        self._refuse_too_few(group)
+        # Together again, since a reward may compare them.
+        await self._score(row, list(compress(unscored, sound)))
 
     async def _score(self, row: Row, trajectories: list[Trajectory]) -> None:
         if trajectories:
@@ -145,7 +234,7 @@ class GroupSampler:
 
     async def _ask_once(
         self, row: Row, images: GroupImages, samplings: list[Sampling], affinity: str
-    ) -> list[TrajectoryBuilder]:
+    ) -> list[Trajectory]:
         """Samples single-turn replies. They need no episodes, so several share each request."""
         prompt = await self.client.chat.prompt_ids(row)
         # vLLM refuses several greedy replies in one request.
@@ -161,35 +250,9 @@ class GroupSampler:
             self.client.generate_many(prompt, each, affinity, attached) for each in requests
         )
         context, builders = packed("i", prompt), [TrajectoryBuilder() for _ in samplings]
-        for builder, completion in zip(builders, itertools.chain(*replies), strict=True):
+        for builder, completion in zip(builders, chain(*replies), strict=True):
             builder.add(context, completion)
-        return builders
-
-    async def _play(
-        self,
-        workflow: Workflow,
-        row: Row,
-        images: GroupImages,
-        samplings: list[Sampling],
-        affinity: str,
-    ) -> list[TrajectoryBuilder]:
-        """Runs the workflow once for each episode of the group, all at the same time."""
-
-        async def play_one(episode: Episode) -> str:
-            with self.gateway.serving(episode):
-                return await play(workflow, episode, self._columns(row, images))
-
-        episodes = [Episode(self.client, sampling, affinity, row, images) for sampling in samplings]
-        raised = await all_or_first_error(map(play_one, episodes))
-        interruption = next(filter(None, raised), "")
-        builders = [episode.builder for episode in episodes]
-        # The scorers' reward for an interrupted episode is no match for its siblings' own.
-        if interruption and any(each.trajectory.rewards for each in builders):
-            raise TaskError(
-                f"At a limit, the workflow raised {interruption} and so gave no reward. "
-                "Catch that and return one."
-            )
-        return builders
+        return [each.trajectory for each in builders]
 
     def _columns(self, row: Row, images: GroupImages) -> dict[str, Any]:
         """The row as a dict that one episode may change."""
@@ -200,9 +263,9 @@ class GroupSampler:
             row.prompt = images.with_data_urls(row.prompt)
         # The reader took these out of their columns, and environments still look for them there.
         asked = ("question", "problem") if isinstance(row.prompt, str) else ("messages",)
-        aliases = dict.fromkeys(filter(None, (*asked, self.data.prompt_column)), row.prompt)
+        aliases = dict.fromkeys(filter(None, (*asked, self.config.data.prompt_column)), row.prompt)
         if row.answer is not None:
-            names = filter(None, ("ground_truth", "solution", self.data.answer_column))
+            names = filter(None, ("ground_truth", "solution", self.config.data.answer_column))
             aliases |= dict.fromkeys(names, row.answer)
         columns |= {"answer": row.answer} | aliases | row.extra | {"prompt": row.prompt}
         return columns
@@ -271,4 +334,4 @@ async def open_sampler(config: Config, scoring: Scoring) -> AsyncIterator[GroupS
         open_teacher(config, chat.tokenizer, max_length) as teacher,
     ):
         client.logins = dict(map(split_login, config.inference.urls))
-        yield GroupSampler(gateway, scoring, config.data, config.run.seed, teacher)
+        yield GroupSampler(gateway, scoring, config, teacher)

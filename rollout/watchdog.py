@@ -32,6 +32,16 @@ _interruptions_in_process = 0
 log = logging.getLogger(__name__)
 
 
+def interruptions() -> int:
+    """How often the loop has been blocked so far. That time is no episode's own."""
+    return _interruptions_in_process
+
+
+def has_blocked() -> bool:
+    """Whether the present `interruptible` attempt has blocked the loop."""
+    return bool(_interruptions_of_this_task.get(None))
+
+
 async def interruptible(attempt: Callable[[], Awaitable[T]]) -> T:
     """Awaits `attempt()`, and raises TaskError if the watchdog had to interrupt it.
 

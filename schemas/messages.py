@@ -4,6 +4,7 @@ Most of it is stored in Redis. So a new field gets a default, which is what olde
 """
 
 import struct
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from enum import StrEnum, auto
 from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
@@ -14,8 +15,10 @@ from msgspec import UNSET, Struct, UnsetType
 from rollstream.schemas.errors import InputError
 
 # Raised only for data that an earlier release would misread. Every older format stays readable.
-FORMAT = 1
+FORMAT = 2
 NOT_SAMPLED = -1
+INSERTED = "inserted"
+"""In a transcript, the role of an assistant's message that a workflow put into a later context."""
 
 T = TypeVar("T")
 
@@ -65,18 +68,19 @@ class Row(Struct):
         """A copy that user code may change. `deepcopy` would be slow on a large row."""
         return msgspec.structs.replace(
             self,
-            prompt=_copied(self.prompt),
-            answer=_copied(self.answer),
-            extra=_copied(self.extra),
+            prompt=copied(self.prompt),
+            answer=copied(self.answer),
+            extra=copied(self.extra),
         )
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
+    """A copy of all lists and dicts in the value."""
     if isinstance(value, list):
         is_flat = {list, dict}.isdisjoint(map(type, value))
-        return list(value if is_flat else map(_copied, value))
+        return list(value if is_flat else map(copied, value))
     if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
+        return {key: copied(item) for key, item in value.items()}
     return value
 
 
@@ -118,6 +122,14 @@ def continued(earlier: Routing | None, later: Routing | None) -> Routing | None:
     return msgspec.structs.replace(earlier, ids=earlier.ids + later.ids[len(earlier.ids) :])
 
 
+class SharedStart(Struct, frozen=True, array_like=True):
+    """How much of a stored segment's start is left out, because an earlier segment has it."""
+
+    segment: int
+    id_bytes: int
+    expert_bytes: int
+
+
 class Segment(Struct, omit_defaults=True):
     """One context and the tokens to learn in it, as raw little-endian arrays.
 
@@ -142,6 +154,8 @@ class Segment(Struct, omit_defaults=True):
     mask_ids: bytes = b""
     """int32: those ids, end to end."""
     routing: Routing | None = None
+    shared: SharedStart | None = None
+    """Set only while it is stored."""
 
 
 def packed(code: str, values: Sequence[float]) -> bytes:
@@ -159,6 +173,30 @@ class TurnRecord(Struct, array_like=True):
     reward: float = 0.0
 
 
+class TurnContext(Struct, array_like=True):
+    """The conversation that ends in a turn's reply, as indices into the episode's `messages`.
+
+    It begins with the first `kept` messages of the conversation of turn `follows`.
+    """
+
+    follows: int
+    kept: int
+    added: list[int]
+    """The rest. The last is the reply."""
+
+    @property
+    def length(self) -> int:
+        return self.kept + len(self.added)
+
+
+def conversations(contexts: Sequence[TurnContext]) -> list[list[int]]:
+    """Each turn's whole conversation, as indices into the episode's `messages`."""
+    whole: list[list[int]] = []
+    for each in contexts:
+        whole.append((whole[each.follows][: each.kept] if each.kept else []) + each.added)
+    return whole
+
+
 class Trajectory(Struct):
     """One episode. It has several segments where its history was rewritten."""
 
@@ -171,12 +209,14 @@ class Trajectory(Struct):
     rewards: dict[str, float] = {}
     """The unweighted parts of `reward`, by name."""
     messages: list[Message] = []
-    """The whole conversation, where there was more than one turn."""
+    """Of a workflow's episode: every turn in order, each after what was new in its context."""
     turns: list[TurnRecord] = []
     """In the order in which they ended. Empty: all its tokens count as one turn."""
     tool_calls: int = 0
     advantages: list[float] = []
     """From the user's function: one for the episode, or one for each turn."""
+    contexts: list[TurnContext] = []
+    """One for each turn, if there are `messages`. Empty: they are one conversation."""
 
     @property
     def turn_lengths(self) -> list[int]:
@@ -195,6 +235,21 @@ class Trajectory(Struct):
         self.reward = sum(rewards)
 
 
+class FailedEpisode(Struct):
+    """A try of an episode that is not trained, as far as it got."""
+
+    reason: str
+    trajectory: Trajectory
+    """It has no segments."""
+    images: dict[str, bytes] = {}
+    """Those that its messages show. The log leaves them out."""
+
+
+Waste = Literal["exception", "failed_task", "restart", "requeued"]
+"""Why sampled tokens are not trained: their episode or its reward raised, the rest of their task
+failed, their context did not come again after a restart, or their group was sampled again."""
+
+
 class Group(Struct, tag="group"):
     """A log entry: a task's scored trajectories. `row` comes without its extra columns."""
 
@@ -205,6 +260,9 @@ class Group(Struct, tag="group"):
     stats: dict[str, tuple[float, int]] = {}
     advantage_function: str = ""
     """The user's function that gave the trajectories their `advantages`."""
+    failed_episodes: list[FailedEpisode] = []
+    wasted: dict[Waste, int] = {}
+    """Tokens that were sampled for the task and are in none of its trajectories."""
 
 
 class Failure(Struct, tag="failure"):
@@ -213,6 +271,14 @@ class Failure(Struct, tag="failure"):
     task_id: str
     row: Row
     reason: str
+    failed_episodes: list[FailedEpisode] = []
+    wasted: dict[Waste, int] = {}
+
+
+def all_wasted(entry: Group | Failure, cause: Waste = "failed_task") -> dict[Waste, int]:
+    """The entry's waste if its trajectories are not trained either, for this cause."""
+    tokens = sum(each.tokens for each in entry.trajectories) if isinstance(entry, Group) else 0
+    return dict(Counter(entry.wasted) + Counter({cause: tokens}))
 
 
 class End(Struct, tag="end"):
@@ -229,7 +295,7 @@ class Reply(Struct):
     tokens: int = 0
     truncated: bool = False
     messages: list[Message] = []
-    """The whole conversation. Empty: just the row's prompt and `completion`."""
+    """As a trajectory's. Empty: just the row's prompt and `completion`."""
     token_ids: bytes = b""
     """The sampled ids, as little-endian int32."""
     version: int = 0

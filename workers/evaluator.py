@@ -61,6 +61,7 @@ class Evaluation:
 
     def __init__(self, config: Config, sampler: GroupSampler, journal: Journal, step: int) -> None:
         self.config, self.sampler, self.journal, self.step = config, sampler, journal, step
+        sampler.compares_episodes = False
         self.rows = list(
             read_rows(config.data.eval, config.data, images=image_settings(config.model))
         )
@@ -107,7 +108,7 @@ class Evaluation:
             result.versions = sorted(set(array("i", b"".join(stamps))) - {NOT_SAMPLED})
         detail = self.config.run.save_rollouts
         if detail != "off":
-            of_episodes = detach(entry) if isinstance(entry, Group) else {}
+            of_episodes = detach(replace(entry))
             if images := (self.rows[number].images or {}) | of_episodes:
                 files = save_images(self.config.run_folder.images, images)
                 await asyncio.to_thread(flush_files, files)

@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 
+from rollstream.pipeline import journal as journals
 from rollstream.pipeline.registry import Registry
 from rollstream.pipeline.store import Store
 from rollstream.pipeline.tasks import Lease, Leases, refuse_after_crashes
@@ -17,6 +18,7 @@ from rollstream.processes.process import (
     race,
     wait_at_most,
 )
+from rollstream.rollout.journal import Journal
 from rollstream.rollout.sampler import GroupSampler, failure_of, open_sampler
 from rollstream.rollout.watchdog import Watchdog
 from rollstream.schemas.config import Config
@@ -29,6 +31,8 @@ from rollstream.workers.sampling import remote_scoring
 
 # Few enough that workers which wake together each get a part of a newly admitted batch.
 CLAIM_AT_ONCE = 16
+# Seconds between two saves of the journals. A crash loses the turns of about that long.
+SAVE_INTERVAL = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -43,16 +47,21 @@ class RolloutWorker:
         self.advantage_fn = AdvantageFn(config)
         self.leases = Leases(store, config.run.lease)
         self.held: dict[bytes, tuple[Lease, asyncio.Task[None]]] = {}
+        self._journals: dict[bytes, tuple[Lease, Journal]] = {}
         self._draining = False
         self._wake = asyncio.Event()
 
     async def run(self, drain: asyncio.Event, stop: asyncio.Event) -> None:
         """After `drain`, finishes what it holds. After `stop`, hands it back at once."""
         async with asyncio.TaskGroup() as self._attempts:
-            async with background(self._claim(), self._renew(), self._watch_events()):
+            loops = self._claim(), self._renew(), self._watch_events(), self._keep_saving()
+            async with background(*loops):
                 await race(self._drain_after(drain), stop.wait())
-            unfinished = list(self.held)
-            await cancel(*(attempt for _, attempt in self.held.values()))
+            unfinished, unsaved = list(self.held), list(self._journals.values())
+            # The workflows may take long to clean up, so the journals do not wait for that.
+            ending = cancel(*(attempt for _, attempt in self.held.values()))
+            await asyncio.gather(ending, self._save(unsaved))
+            await self._save(unsaved)
         await self.leases.release(unfinished)
 
     async def _work_on(self, lease: Lease) -> None:
@@ -62,7 +71,8 @@ class RolloutWorker:
             refuse_after_crashes(lease.lost_attempts)
             task = await self.leases.load_task(lease)
             earlier = await self.leases.load_earlier_group(lease)
-            entry = await self.sampler.roll_out(task, earlier, self.advantage_fn.assign)
+            journal = await self._open_journal(lease) if self.sampler.workflow else None
+            entry = await self.sampler.roll_out(task, journal, earlier, self.advantage_fn.assign)
             self._filter(entry)
         except TaskError as error:
             entry = failure_of(lease.task, error)
@@ -70,6 +80,27 @@ class RolloutWorker:
         await self.leases.commit(lease, entry)
         if isinstance(entry, Failure) or entry.filtered:
             self._wake.set()
+
+    async def _open_journal(self, lease: Lease) -> Journal:
+        journal = Journal(await journals.load(self.store, lease))
+        self._journals[lease.id] = lease, journal
+        return journal
+
+    async def _keep_saving(self) -> None:
+        while True:
+            await asyncio.sleep(SAVE_INTERVAL)
+            await self._save(list(self._journals.values()))
+
+    async def _save(self, tasks: list[tuple[Lease, Journal]]) -> None:
+        for lease, journal in tasks:
+            if not (changes := dict(journal.unsaved)):
+                continue
+            # A task that gets further than ever before is not what crashed the earlier workers.
+            is_cleared = journal.has_advanced and 0 < lease.lost_attempts < journals.MOST_CRASHES
+            await journals.save(self.store, self.leases.worker, lease, changes, is_cleared)
+            journal.mark_saved(changes)
+            if is_cleared and lease.id in self.held:
+                self.held[lease.id] = lease._replace(lost_attempts=0), self.held[lease.id][1]
 
     def _filter(self, group: Group) -> None:
         """Marks a group that has nothing to teach. Its tokens are logged only for the records."""
@@ -116,6 +147,7 @@ class RolloutWorker:
             if lease.room or len(self.held) >= self.config.rollout.concurrency:
                 self._wake.set()
             del self.held[lease.id]
+            self._journals.pop(lease.id, None)
 
         attempt = self._attempts.create_task(self._work_on(lease))
         attempt.add_done_callback(forget)

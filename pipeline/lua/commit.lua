@@ -9,6 +9,7 @@ if not prompt or prompt[2][2] ~= task or redis.call('XACK', prompts, 'workers', 
 end
 redis.call('XDEL', prompts, id)
 redis.call('ZREM', sampled_since, task)
+redis.call('UNLINK', episodes_of(task))
 local entry = redis.call('XADD', trajectories, '*', 'task', task, 'outcome', outcome, 'entry', ARGV[3])
 -- Such an image stays until the last entry that shows it is trimmed.
 for i = 6, #ARGV, 2 do

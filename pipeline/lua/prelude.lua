@@ -24,6 +24,11 @@ local function row_of(task)
   return string.match(task, '^(.*)%.')
 end
 
+-- The key of the records that a leased task's episodes have left so far.
+local function episodes_of(task)
+  return prefix .. 'episodes:' .. task
+end
+
 local function words(text)
   local found = {}
   for word in string.gmatch(text, '%S+') do found[#found + 1] = word end

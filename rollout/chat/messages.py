@@ -56,11 +56,11 @@ def tools_of(columns: dict[str, Any]) -> Tools:
     return tools if is_schemas and tools else None
 
 
-def normalise(messages: Any) -> list[Message]:
+def normalise(messages: Any, first_number: int = 1) -> list[Message]:
     """A copy in the form that chat templates read: text content, and arguments as objects."""
     if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
         raise TaskError(f"Expected a list of messages, found {messages!r:.60}.")
-    return [_message(message, number) for number, message in enumerate(messages, 1)]
+    return [_message(message, number) for number, message in enumerate(messages, first_number)]
 
 
 def _message(given: Any, number: int) -> Message:

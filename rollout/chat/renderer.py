@@ -1,6 +1,6 @@
 """Turns messages into token ids, and a reply's ids into text. The rest of `chat/` serves `Chat`.
 
-A reply is never tokenised again: in a later turn, `History` supplies the ids that were sampled.
+A reply is never tokenised again: in a later turn, `history.py` supplies the ids that were sampled.
 """
 
 import asyncio
@@ -10,10 +10,8 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-import msgspec
 import numpy as np
 
 from rollstream.common.model_files import placeholder_ids
@@ -43,8 +41,6 @@ _TAIL = 48
 _PLACEHOLDER = uuid.uuid4().hex
 # Tokenizers release the GIL. Few threads, since each takes about 150 times its text in memory.
 _THREADS = ThreadPoolExecutor(2, "tokenizer")
-
-_canonical = msgspec.json.Encoder(order="sorted").encode
 
 IGNORES_TOOLS = (
     "The chat template ignores tools, so the model is not told of them. "
@@ -222,10 +218,10 @@ class Chat:
         shown = ids[self._shown.take(ids, mode="clip")]
         return self.parser.text(self._codec.decode(shown), in_reasoning)
 
-    def parse(self, text: str, tools: Tools) -> tuple[Message, Calls]:
+    def parse(self, text: str, tools: Tools, salt: bytes = b"") -> tuple[Message, Calls]:
         if tools and self.parser.call_fault:
             self.warn_once(f"Tool calls go unread. In the chat template, {self.parser.call_fault}.")
-        return parse_reply(self.parser.formats, text, tools)
+        return parse_reply(self.parser.formats, text, tools, salt)
 
     def encode(self, text: str, *, is_whole: bool = False) -> list[int]:
         return self._codec.encode(text, add_special_tokens=is_whole and self.leaves_bos(text))
@@ -266,66 +262,6 @@ def _marked(
             call_in_message(call["id"], call["function"]["name"], arguments) for call in calls
         ]
     return marked
-
-
-@dataclass
-class _EarlierTurn:
-    asked: list[bytes]
-    """The fingerprints of the tools and of each message."""
-    reply: bytes
-    stop: str
-    """The stop string that ended the reply, which a client may keep or drop."""
-    token_ids: list[int]
-    is_continued: bool = False
-
-
-class History:
-    """Remembers an episode's turns, so that a later one continues from the sampled ids."""
-
-    def __init__(self, chat: Chat) -> None:
-        self._chat = chat
-        self._turns: list[_EarlierTurn] = []
-
-    async def context(self, messages: list[Message], tools: Tools) -> list[int]:
-        """The token ids of the prompt for `messages`.
-
-        If they continue an earlier turn, these are that turn's ids and those of the new messages.
-        Otherwise the whole conversation is rendered.
-        """
-        chat, asked = self._chat, _fingerprints(messages, tools)
-        candidates = [
-            turn
-            for turn in self._turns
-            if len(turn.asked) < len(asked)
-            and turn.asked == asked[: len(turn.asked)]
-            and turn.reply == _fingerprint(messages[len(turn.asked) - 1], turn.stop)
-        ]
-        if candidates:
-            # Among equal replies, one that nothing has continued keeps its segment whole.
-            turn = max(candidates, key=lambda turn: (len(turn.asked), not turn.is_continued))
-            turn.is_continued = True
-            index, last_sampled = len(turn.asked) - 1, turn.token_ids[-1]
-            new_ids = await chat.unblocking(chat.after_reply, messages, index, last_sampled, tools)
-            if new_ids is not None:
-                return turn.token_ids + new_ids
-        return await chat.unblocking(chat.render, messages, tools)
-
-    def add(self, messages: list[Message], tools: Tools, token_ids: list[int], stop: str) -> None:
-        """Records a turn. `messages` end with the reply, and `token_ids` with its sampled ids."""
-        asked, reply = _fingerprints(messages[:-1], tools), _fingerprint(messages[-1], stop)
-        self._turns.append(_EarlierTurn(asked, reply, stop, token_ids))
-
-
-def _fingerprints(messages: list[Message], tools: Tools) -> list[bytes]:
-    return [_canonical(tools or None), *map(_fingerprint, messages)]
-
-
-def _fingerprint(message: Message, stop: str = "") -> bytes:
-    """A key for comparing messages, without what clients change: ids, spacing and key order."""
-    if message["role"] != "assistant":
-        return _canonical({key: value for key, value in message.items() if key != "tool_call_id"})
-    content = message["content"].strip().removesuffix(stop.strip()).strip()
-    return _canonical([content, [call["function"] for call in message.get("tool_calls", ())]])
 
 
 def checked_chat(config: Config, warn: Callable[[str], None] = log.warning) -> Chat:

@@ -6,13 +6,14 @@ in Python, or each between tags.
 """
 
 import ast
+import hashlib
 import itertools
 import json
+import os
 import re
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -36,8 +37,7 @@ _BETWEEN_UNMARKED = re.compile(r"[;,\s]*")
 class ToolCall:
     name: str
     arguments: dict[str, Any]
-    # Mistral's templates insist on nine characters.
-    id: str = field(default_factory=lambda: uuid.uuid4().hex[:9])
+    id: str = ""
 
 
 @dataclass
@@ -301,9 +301,19 @@ class MalformedCall:
 Calls = list[ToolCall | MalformedCall]
 
 
-def parse_reply(formats: Sequence[CallFormat], text: str, tools: Tools) -> tuple[Message, Calls]:
-    """The assistant's message and the calls it tried, in order. A malformed one stays content."""
+def parse_reply(
+    formats: Sequence[CallFormat], text: str, tools: Tools, salt: bytes = b""
+) -> tuple[Message, Calls]:
+    """The assistant's message and the calls it tried, in order. A malformed one stays content.
+
+    The same `salt` gives the calls the same ids, which some templates write into later contexts.
+    """
     found, content = _scan(formats, text, tools) if tools else ([], text)
+    for number, call in enumerate(found):
+        if isinstance(call, ToolCall):
+            name = (salt or os.urandom(16)) + b"%d" % number
+            # Mistral's templates insist on nine characters.
+            call.id = hashlib.sha256(name).hexdigest()[:9]
     calls = [
         call_in_message(call.id, call.name, call.arguments)
         for call in found

@@ -1,11 +1,11 @@
 """The `environment` workflow: classes with skyrl-gym's `init`, `step` and `close`."""
 
+import asyncio
 import copy
 import inspect
 import logging
 import reprlib
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Annotated, Any
 
 from msgspec import Meta, field
@@ -63,7 +63,8 @@ class EnvironmentWorkflow:
             try:
                 await thread.call(lambda: made.append(self._classes[name](**arguments)))
                 rewards = await _play(episode, made[0], thread, row)
-                await _note_metrics(name, made[0], thread)
+                if not episode.is_overdue:
+                    await _note_metrics(name, made[0], thread)
                 return rewards
             finally:
                 if thread.is_abandoned:
@@ -90,7 +91,7 @@ async def _play(episode: Episode, env: Any, thread: OwnThread, row: dict[str, An
     if not (isinstance(opening, tuple) and len(opening) == 2 and isinstance(opening[0], list)):
         raise TaskError(f"{name}.init gave {reprlib.repr(opening)}, not (messages, metadata).")
     messages, tools, rewards = await episode.with_images_kept(opening[0]), tools_of(row), []
-    with suppress(LimitReached):
+    try:
         while True:
             turn = await episode.turn(messages, tools)
             step = await thread.call(env.step, turn.completion.text)
@@ -105,7 +106,13 @@ async def _play(episode: Episode, env: Any, thread: OwnThread, row: dict[str, An
             action = step.get("postprocessed_action")
             reply = turn.message if action is None else {"role": "assistant", "content": action}
             messages += await episode.with_images_kept([reply, *(step.get("observations") or ())])
-    return rewards
+    except LimitReached:
+        pass
+    except asyncio.CancelledError:
+        if not episode.is_overdue:
+            raise
+    # A step that never ended has given nothing.
+    return rewards + [0.0] * (episode.builder.replies - len(rewards))
 
 
 async def _note_metrics(name: str, env: Any, thread: OwnThread) -> None:

@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from rollstream.common.text import is_unicode
-from rollstream.schemas.messages import Group, Row
+from rollstream.common.text import as_unicode, is_unicode
+from rollstream.schemas.messages import FailedEpisode, Group, Row, Trajectory
 
 # Advantages are float32, and the gradient's norm squares them.
 MAX_REWARD = 1e15
@@ -13,6 +13,7 @@ MAX_REWARD = 1e15
 MAX_LOGGED = 1e100
 MAX_NAMES = 10_000
 MAX_NAME_LENGTH = 1000
+MAX_REASON = 4000
 MAX_MESSAGE_DEPTH = 200
 MAX_TEXT_BYTES = 256 * 2**20
 # Records repeat a row's answer for every reply, and a code task's answer is megabytes of tests.
@@ -23,11 +24,29 @@ _json = msgspec.json.Encoder().encode
 
 def fault_of(group: Group) -> str:
     """Why this group cannot be trained or recorded, or "" if it can."""
-    for each in group.trajectories:
+    return fault_of_episodes(group.trajectories, group.stats)
+
+
+def fault_of_episodes(episodes: list[Trajectory], stats: dict[str, tuple[float, int]]) -> str:
+    for each in episodes:
         if fault := reward_fault(each.reward) or logged_fault("reward part", each.rewards):
             return fault
-    totals = {name: total for name, (total, _) in group.stats.items()}
-    return logged_fault("stat", totals) or _text_fault(group)
+    totals = {name: total for name, (total, _) in stats.items()}
+    return logged_fault("stat", totals) or _text_fault(episodes)
+
+
+def as_reason(text: str) -> str:
+    return as_unicode(text[:MAX_REASON]) or "It failed without a message."
+
+
+def failed_episode(made: Trajectory, reason: str) -> FailedEpisode:
+    """The record of a try that is not trained. It has the transcript, if that can be written."""
+    kept = Trajectory([], "", made.tokens, made.truncated)
+    if not _text_fault([made]):
+        kept.completion, kept.messages = made.completion, list(made.messages)
+        kept.contexts = list(made.contexts)
+    images = {each.hash: each.data for segment in made.segments for each in segment.media}
+    return FailedEpisode(as_reason(reason), kept, images)
 
 
 def reward_fault(reward: float) -> str:
@@ -63,11 +82,11 @@ def _abridged(value: Any) -> Any:
     return f"{data[:1000].decode(errors='ignore')}… ({len(data):,} bytes in all)"
 
 
-def _text_fault(group: Group) -> str:
-    if any(_is_too_deep(each.messages) for each in group.trajectories):
+def _text_fault(episodes: list[Trajectory]) -> str:
+    if any(_is_too_deep(each.messages) for each in episodes):
         return f"A message is nested deeper than the limit of {MAX_MESSAGE_DEPTH} levels."
     try:
-        size = len(_json([(each.completion, each.messages) for each in group.trajectories]))
+        size = len(_json([(each.completion, each.messages) for each in episodes]))
     except (TypeError, ValueError, OverflowError) as error:
         return f"A reply or a message cannot be written as JSON: {error!s:.200}."
     if size > MAX_TEXT_BYTES:

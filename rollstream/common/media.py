@@ -239,7 +239,7 @@ class GroupImages:
         """Each image, under its own hash and under that of the file that it was made from."""
 
     def shown_in(self, prompt: str | list[Message]) -> list[Attachment]:
-        return [self._named(each) for each in hashes_in(prompt)]
+        return [self._named(each) for each in hashes_in(prompt)] if self._known else []
 
     def add(self, value: Any, *, reads_files: bool = True) -> Attachment:
         """`value` is an image in any form that a row's may have, or a message's part with one."""

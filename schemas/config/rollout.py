@@ -135,7 +135,9 @@ class RolloutConfig(Section, frozen=True):
     max_episode_tokens: Annotated[Count | None, NEEDS_TURNS] = None
     """Most tokens in an episode's replies together. Default: only the other limits."""
     episode_timeout: Annotated[Positive, NEEDS_TURNS] = 600.0
-    """Seconds that an episode may spend outside generation before its task fails."""
+    """Seconds that an episode may spend outside generation before it is truncated."""
+    episode_retries: Annotated[Natural, NEEDS_TURNS] = 2
+    """Further tries of an episode that raised. After those, its group is trained without it."""
     concurrency: Count = 512
     """Most groups that one worker has in flight."""
     request_timeout: Annotated[Positive, ALL_COMMANDS] = 1800.0
@@ -199,9 +201,9 @@ class RewardConfig(Section, frozen=True):
 
     marks = (NOT_TINKER,)
 
-    fn: Annotated[Rewards, NOT_WITH_ENVIRONMENT] = "math"
+    fn: Annotated[Rewards, NOT_WITH_ENVIRONMENT] = ""
     """A built-in name, `file.py:function` or `module:function`; a list of those to add up; or a
-    table of named parts."""
+    table of named parts. Default: `math`."""
     pass_by: str | list[str] = []
     """The part that says whether a reply is right, for pass@k, pass rates and `keep_best`; or a
     list of parts that must all pass. Default: the one that checks the answer."""
@@ -220,7 +222,7 @@ class RewardConfig(Section, frozen=True):
         if isinstance(self.fn, dict):
             return {name: replace(part, fn=part.fn or name) for name, part in self.fn.items()}
         parts: dict[str, RewardPart] = {}
-        for fn in [self.fn] if isinstance(self.fn, str) else self.fn:
+        for fn in [self.fn or "math"] if isinstance(self.fn, str) else self.fn:
             name = fn.rpartition(":")[2]
             names = chain([name], (f"{name}_{number}" for number in count(2)))
             parts[next(each for each in names if each not in parts)] = RewardPart(fn)

@@ -8,7 +8,7 @@ import pytest
 from rollstream.learner.advantages import has_advantages, of_batch, per_turn
 from rollstream.learner.batch import pack_share, prepare
 from rollstream.rollout.protocol import Completion
-from rollstream.rollout.workflows.episode import TrajectoryBuilder
+from rollstream.rollout.trajectory import TrajectoryBuilder
 from rollstream.schemas.config.learner import LearnerConfig
 from rollstream.schemas.messages import NOT_SAMPLED, Group, Row, decode, encode, packed
 from tests.learner.reference import VERSION, group, segment

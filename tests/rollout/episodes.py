@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import msgspec
 from aiohttp import web
 
+from rollstream.common import stats
 from rollstream.rollout.chat.renderer import Chat
 from rollstream.rollout.client import InferenceClient
 from rollstream.rollout.gateway import Gateway
@@ -133,15 +134,21 @@ class Rig:
         self.scored += replies
         return [Score(0.25) for _ in replies]
 
-    async def sample(self, workflow=None, prompt="Hi", answer=None, **columns):
-        sampler = GroupSampler(self.gateway, self._score, self.config.data, self.config.run.seed)
+    async def roll_out(self, workflow=None, prompt="Hi", answer=None, journal=None, **columns):
+        sampler = GroupSampler(self.gateway, self._score, self.config)
         sampler.workflow = workflow or sampler.workflow
-        return await sampler.sample(Task("task", Row(prompt, answer, columns)))
+        return await sampler.roll_out(Task("task", Row(prompt, answer, columns)), journal)
+
+    async def sample(self, *args, **kwargs):
+        group = await self.roll_out(*args, **kwargs)
+        stats.add(group.stats)
+        return group.trajectories
 
 
 @asynccontextmanager
-async def rig_at(url, chat, max_length=1024, **rollout):
-    tables = {"model": {"path": "tiny"}, "rollout": {"group_size": 1} | rollout}
+async def rig_at(url, chat, max_length=1024, reward="exact", **rollout):
+    rollout = {"group_size": 1, "episode_retries": 0} | rollout
+    tables = {"model": {"path": "tiny"}, "reward": {"fn": reward}, "rollout": rollout}
     config = msgspec.convert(tables, Config)
     async with (
         InferenceClient("tiny", config.rollout, chat, max_length) as client,

@@ -17,7 +17,7 @@ from rollstream.learner.trainer import Trainer
 from rollstream.rollout.admin import ServerAdmin
 from rollstream.rollout.admission import check_sampling
 from rollstream.rollout.protocol import Completion, VersionSpan, decode_reply, read_routing
-from rollstream.rollout.workflows.episode import TrajectoryBuilder
+from rollstream.rollout.trajectory import TrajectoryBuilder
 from rollstream.schemas.config import Config, with_settings
 from rollstream.schemas.errors import InputError, TaskError
 from rollstream.schemas.messages import Label, packed

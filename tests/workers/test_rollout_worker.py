@@ -6,7 +6,7 @@ from aiohttp import web
 
 from rollstream.common.model_files import with_context_length
 from rollstream.rollout.sampler import open_sampler
-from rollstream.rollout.workflows.episode import reply_of
+from rollstream.rollout.trajectory import reply_of
 from rollstream.schemas.config import Config, ModelConfig
 from rollstream.schemas.config.learner import LearnerConfig
 from rollstream.schemas.config.rollout import RolloutConfig

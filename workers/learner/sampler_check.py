@@ -16,7 +16,7 @@ from rollstream.rollout.chat.renderer import Chat
 from rollstream.rollout.client import BANNED, TokenClient
 from rollstream.rollout.logprob_check import refuse_gap, sampling_for_check
 from rollstream.rollout.protocol import Completion, derive_seed
-from rollstream.rollout.workflows.episode import TrajectoryBuilder
+from rollstream.rollout.trajectory import TrajectoryBuilder
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import TaskError
 from rollstream.schemas.messages import Label, Segment, packed

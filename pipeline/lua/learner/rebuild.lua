@@ -1,5 +1,8 @@
 -- Redis is behind the checkpoint: forget all work in flight. No task is claimed until the learner
 -- publishes again. ARGV: incarnation, call, groups trained
+for _, entry in ipairs(redis.call('XRANGE', prompts, '-', '+')) do
+  redis.call('UNLINK', episodes_of(entry[2][2]))
+end
 for _, name in ipairs({'prompts', 'trajectories', 'weights', 'requeued', 'stamps', 'servers',
                        'ready', 'failed', 'finished', 'rejected', 'withdrawn',
                        'ready_versions', 'sampled_since'}) do

@@ -26,6 +26,7 @@ local function offer_again(task, group)
 end
 
 open_prompts()
+local under_way = 0
 local offered = redis.call('XRANGE', prompts, '-', '+')
 
 -- The log comes first, since its groups are the oldest.
@@ -57,13 +58,21 @@ for _, entry in ipairs(offered) do
     redis.call('HINCRBY', state, 'dropped', redis.call('XACK', prompts, 'workers', id))
     redis.call('XDEL', prompts, id)
     redis.call('ZREM', sampled_since, task)
-    if group then offer_again(task, group) else unattempted[#unattempted + 1] = task end
+    -- Episodes are recorded before they are scored.
+    if redo == 'sampling' or withdraws(task) then redis.call('UNLINK', episodes_of(task)) end
+    if group then
+      offer_again(task, group)
+    elseif redis.call('EXISTS', episodes_of(task)) == 1 and offer(task) then
+      under_way = under_way + 1
+    else
+      unattempted[#unattempted + 1] = task
+    end
   end
 end
 
--- A group's tokens go on ageing, so it stays admitted, as a lease that was handed back. With
--- max_staleness, the learner waits for all of them, since their versions are not known here.
-for _ = 1, rescored do
+-- Tokens that are kept go on ageing, so their task stays admitted, as a lease that was handed
+-- back. With max_staleness, the learner waits for all such tasks: their versions are not known here.
+for _ = 1, rescored + under_way do
   local entry = redis.call(
     'XREADGROUP', 'GROUP', 'workers', 'nobody', 'COUNT', 1, 'STREAMS', prompts, '>')[1][2][1]
   redis.call(

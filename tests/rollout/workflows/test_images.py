@@ -63,10 +63,10 @@ class Seeing:
 
     async def sample(self, workflow=None, **record):
         rig = self.rig
-        sampler = GroupSampler(rig.gateway, rig._score, rig.config.data, 0)
+        sampler = GroupSampler(rig.gateway, rig._score, rig.config)
         sampler.workflow = workflow
         [row] = to_rows([{"prompt": "colour"} | record], rig.config.data)
-        return await sampler.sample(Task("task", row))
+        return (await sampler.roll_out(Task("task", row))).trajectories
 
     def uploads(self):
         parts = (part for each in self.requests for part in each.get("content_parts", ()))
@@ -287,7 +287,7 @@ class Screen:
 def read_every_reply_as_a_call(chat, monkeypatch):
     """This model has no words for one."""
     parse, call = chat.parse, '<tool_call>{"name": "look", "arguments": {}}</tool_call>'
-    monkeypatch.setattr(chat, "parse", lambda text, tools: parse(text + call, tools))
+    monkeypatch.setattr(chat, "parse", lambda text, *rest: parse(text + call, *rest))
 
 
 @pytest.mark.parametrize("source", ["environment", "tool"])

@@ -9,7 +9,7 @@ import pytest
 
 from rollstream.common.config_files import load_config
 from rollstream.rollout.sampler import load_workflow
-from rollstream.rollout.workflows import episode as episode_module
+from rollstream.rollout.workflows import playing
 from rollstream.schemas.errors import InputError, TaskError
 from tests.rollout.episodes import END, Script, encode, scripted, text_of, turns, user
 from tests.support.faults import ready
@@ -155,7 +155,7 @@ def test_a_hung_call_lets_the_process_exit():
 
 
 async def test_the_time_limit_ends_even_a_workflow_that_ignores_cancellation(monkeypatch):
-    monkeypatch.setattr(episode_module, "CLEANUP", 0.01)
+    monkeypatch.setattr(playing, "CLEANUP", 0.01)
     release = asyncio.Event()
 
     async def workflow(episode, row):
@@ -185,23 +185,23 @@ async def test_an_outage_does_not_count_towards_the_time_limit():
     assert trajectory.reward == 1
 
 
-async def test_one_failure_cancels_the_siblings_and_frees_the_affinity():
+async def test_a_cancelled_task_ends_its_episodes_and_frees_the_affinity():
     started, cleaned = [], []
 
     async def workflow(episode, row):
         await episode.chat(episode.prompt)
         started.append(episode)
         try:
-            if len(started) == 3:
-                raise KeyError("third")
             await asyncio.Event().wait()
         finally:
             await asyncio.sleep(0)
             cleaned.append(episode)
 
     async with scripted(Script(FINE), group_size=3) as rig:
-        with pytest.raises(TaskError, match="KeyError: 'third'"):
-            await rig.sample(workflow)
+        sampling = asyncio.create_task(rig.sample(workflow))
+        await until(lambda: len(started) == 3)
+        sampling.cancel()
+        await asyncio.wait([sampling])
         assert (len(cleaned), rig.client.router._homes) == (3, {})
         with pytest.raises(TaskError, match="over"):
             await started[0].chat([user("Late")])
@@ -237,18 +237,6 @@ async def test_only_episodes_without_a_reward_go_to_the_scorers():
     async with scripted(Script(FINE), group_size=3) as rig:
         assert sorted(each.reward for each in await rig.sample(workflow)) == [0, 0.25, 3]
     assert len(rig.scored) == 1
-
-
-async def test_a_limit_that_costs_a_workflow_its_reward_fails_the_task():
-    counts = iter([1, 3])
-
-    async def workflow(episode, row):
-        await turns(next(counts))(episode, row)
-        return 1
-
-    async with scripted(Script(FINE), group_size=2, max_turns=2) as rig:
-        with pytest.raises(TaskError, match=r"rollout\.max_turns = 2.*gave no reward"):
-            await rig.sample(workflow)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,149 @@
+"""Plays one of a group's episodes to its end, and tries it again if it raises."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollstream.common import stats
+from rollstream.common.limits import failed_episode, fault_of_episodes
+from rollstream.common.media import GroupImages
+from rollstream.common.user_code import describe, finite_reward
+from rollstream.rollout import watchdog
+from rollstream.rollout.gateway import Gateway
+from rollstream.rollout.journal import Journal
+from rollstream.rollout.protocol import Sampling, derive_seed
+from rollstream.rollout.workflows.episode import Episode, LimitReached, Workflow
+from rollstream.schemas.errors import TaskError, first_error
+from rollstream.schemas.journal import EpisodeRecord
+from rollstream.schemas.messages import Row, Trajectory
+
+# Seconds that a cancelled workflow gets for its `finally` blocks.
+CLEANUP = 10.0
+# Seconds before a retry, for each try that has failed.
+RETRY_PAUSE = 0.25
+# The name of the reward that a workflow returns, among a trajectory's `rewards`.
+OWN_REWARD = "workflow"
+
+
+@dataclass
+class Player:
+    """Plays the episodes of one task."""
+
+    workflow: Workflow
+    gateway: Gateway
+    row: Row
+    columns: Callable[[], dict[str, Any]]
+    """Makes the row as a dict that one episode may change."""
+    images: GroupImages
+    affinity: str
+    journal: Journal
+    on_failure: Callable[[str], None]
+
+    async def play(self, number: int, sampling: Sampling) -> EpisodeRecord:
+        """Goes on from the journal's record until a try has finished, or all have failed."""
+        retries = self.gateway.client.settings.episode_retries
+        while True:
+            record = self.journal.episodes[number]
+            if record.trajectory or len(record.failures) > retries:
+                return record
+            if record.failures:
+                await asyncio.sleep(RETRY_PAUSE * len(record.failures))
+            await self._try(number, record, sampling)
+
+    async def _try(self, number: int, record: EpisodeRecord, sampling: Sampling) -> None:
+        turns = self.journal.begin_try(number)
+        if record.failures or turns.found:
+            # Or it could sample a reply that it has had already.
+            seed = derive_seed(sampling.seed, len(record.failures), turns.found)
+            sampling = replace(sampling, seed=seed)
+        client = self.gateway.client
+        episode = Episode(client, sampling, self.affinity, self.row, self.images, turns)
+        made = episode.builder.trajectory
+        try:
+            with self.gateway.serving(episode), stats.collecting() as noted:
+                interruption = await _run(self.workflow, episode, self.columns())
+            # A copy, since a thread that the workflow left behind may go on noting.
+            record = replace(record, interruption=interruption, stats=dict(noted))
+            if fault := fault_of_episodes([made], record.stats):
+                raise TaskError(fault)
+            record.trajectory = made
+        except TaskError as error:
+            # It would hold up all rollouts again.
+            if watchdog.has_blocked():
+                raise
+            failure = failed_episode(made, str(error))
+            record = replace(record, failures=[*record.failures, failure], stats={})
+            self.on_failure(failure.reason)
+        self.journal.end_try(turns, record)
+
+
+async def _run(workflow: Workflow, episode: Episode, row: dict[str, Any]) -> str:
+    """Runs a workflow to its end, and cancels whatever it leaves running. Raises TaskError.
+
+    Returns "" normally, or else the limit that stopped the workflow before it could return.
+    """
+    # In a task of its own, so that a workflow which ignores its cancellation can be left behind.
+    task = asyncio.create_task(_guarded(workflow, episode, row))
+    try:
+        with episode.clock.running():
+            either: list[asyncio.Future[Any]] = [task, episode.halted]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        if not task.done():
+            if not task.cancelling():
+                task.cancel()
+            await asyncio.wait([task], timeout=CLEANUP)
+    if episode.halted.done() and (fault := episode.halted.result()):
+        raise fault
+    result = task.result() if task.done() else LimitReached()
+    # An agent's library has its own exception for a call that the gateway refused.
+    is_limited = isinstance(result, LimitReached) or episode.refused_requests or episode.is_overdue
+    if isinstance(result, BaseException) and not is_limited:
+        if isinstance(result, TaskError):
+            raise result
+        raise TaskError(f"The workflow raised {describe(result)}.")
+    if not episode.builder.replies:
+        raise TaskError(
+            "The workflow ended without a reply from the model. An agent must use both "
+            "episode.base_url and episode.api_key."
+        )
+    made = episode.builder.trajectory
+    if isinstance(result, BaseException):
+        made.truncated = True
+        return episode.limit or "a limit of its own"
+    made.truncated |= bool(episode.limit)
+    if result is not None:
+        _give_reward(made, result)
+    return ""
+
+
+async def _guarded(
+    workflow: Workflow, episode: Episode, row: dict[str, Any]
+) -> float | list[float] | BaseException | None:
+    """The workflow's reward, or what it raised."""
+    try:
+        value = await workflow(episode, row)
+        if isinstance(value, list | tuple):
+            return [finite_reward(each, "The workflow") for each in value]
+        return None if value is None else finite_reward(value, "The workflow")
+    # SystemExit and KeyboardInterrupt would end the worker's event loop, and CancelledError would
+    # pass for our own.
+    except BaseException as raised:
+        return first_error(raised)
+
+
+def _give_reward(trajectory: Trajectory, value: float | list[float]) -> None:
+    """Stores what a workflow returned: a reward for the episode, or a list of one for each turn."""
+    if not isinstance(value, list):
+        trajectory.reward = value
+    elif len(value) == len(trajectory.turns):
+        trajectory.reward_turns(value)
+    else:
+        raise TaskError(
+            f"The workflow gave {len(value)} rewards for {len(trajectory.turns)} turns. Return a "
+            "number, or a list with one for each of the model's replies."
+        )
+    trajectory.rewards = {OWN_REWARD: trajectory.reward}
