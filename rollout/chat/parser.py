@@ -83,14 +83,10 @@ class ReplyParser:
                 said = (self._as_decoded(text).rpartition(END_THINK)[2] for text in (one, two))
                 self.formats.insert(0, CallFormat(*said))
             self._call_start = call_start(self.formats)
-        (self.reply_fault, self.leaks_reasoning), self.call_fault = (
-            self._try_reply(),
-            self._try_call(),
-        )
+        self.reply_fault, self.call_fault = self._try_reply(), self._try_call()
         """A fault says how a known reply or call is misread, and is empty if it is not."""
 
-    def _try_reply(self) -> tuple[str, bool]:
-        """Reads a known reply. Returns any fault, and whether reasoning leaked into the answer."""
+    def _try_reply(self) -> str:
         for reply in (probes.REPLY | {FIELDS[0]: probes.REASONING}, probes.REPLY):
             written = self._written(reply, None)
             said = self._as_decoded(written).rpartition(END_THINK)[2].strip()
@@ -101,9 +97,8 @@ class ReplyParser:
                 probes.REASONING in said,
             )
             if has_answer and (has_markup or leaks) and not said.startswith(probes.ANSWER):
-                fault = f"the answer {probes.ANSWER!r} is written {written!r} and read as {said!r}"
-                return fault, has_markup and leaks
-        return "", False
+                return f"the answer {probes.ANSWER!r} is written {written!r} and read as {said!r}"
+        return ""
 
     def _try_call(self) -> str:
         if not self._template.writes_calls:

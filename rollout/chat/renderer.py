@@ -278,14 +278,10 @@ def round_trip(chat: Chat, workflow: str) -> list[str]:
     Returns warnings. Raises InputError where the run would silently learn from misread replies.
     """
     parser, warnings = chat.parser, []
-    if parser.leaks_reasoning:
-        raise InputError(
-            f"Reasoning cannot be told from the answer. In the chat template, "
-            f"{parser.reply_fault}. {_WAY_OUT}"
-        )
     if parser.reply_fault:
-        warnings.append(
-            f"Rewards may get more than the answer. In the chat template, {parser.reply_fault}."
+        raise InputError(
+            "The answer cannot be told from the rest of a reply. In the chat template, "
+            f"{parser.reply_fault}. {_WAY_OUT}"
         )
     if workflow in ("environment", "tools") and not chat.tokenizer.chat_template:
         raise InputError(

@@ -101,9 +101,20 @@ def test_a_call_that_is_not_read_back_refuses_only_what_needs_calls(tmp_path, ca
     assert "Tool calls go unread" in caplog.text
 
 
-def test_reasoning_that_would_run_into_the_answer_is_refused(tmp_path):
-    chat = chat_with(tmp_path, CHANNELS, "<E> <S> <M> <N>")
-    with pytest.raises(InputError, match="read as 'selfProbeReasoningassistantProbeAnswer'"):
+@pytest.mark.parametrize(
+    ("source", "before"),
+    [
+        (CHANNELS, "selfProbeReasoningassistant"),
+        ("{% for m in messages %}<S>{{ m.role }}<M>{{ m.content }}<E>{% endfor %}", "assistant"),
+        (
+            "{% for m in messages %}{{ m.reasoning_content }} {{ m.content }}<E>{% endfor %}",
+            "ProbeReasoning ",
+        ),
+    ],
+)
+def test_what_would_run_into_the_answer_is_refused(tmp_path, source, before):
+    chat = chat_with(tmp_path, source, "<E> <S> <M> <N>")
+    with pytest.raises(InputError, match=f"read as '{before}ProbeAnswer'"):
         round_trip(chat, "single_turn")
 
 
