@@ -5,6 +5,7 @@ ends when its standard input closes, so also when the run is killed.
 """
 
 import asyncio
+import atexit
 import fcntl
 import importlib.util
 import logging
@@ -20,7 +21,9 @@ from contextlib import contextmanager
 import msgspec
 
 from rollstream.common.config_files import to_toml
+from rollstream.common.text import remember_secrets
 from rollstream.processes.children import PYTHON, Child, role_environment
+from rollstream.processes.masked_log import mask_logs_in, mask_own_output
 from rollstream.processes.process import CONFIG_VARIABLE
 from rollstream.schemas.config import Config
 from rollstream.state.checkpoints import write_atomically
@@ -81,6 +84,10 @@ def _tensorboard(config: Config, run_id: str) -> Iterator[SendMetrics]:
 
 @contextmanager
 def _wandb(config: Config, run_id: str) -> Iterator[SendMetrics]:
+    folder = config.run_folder.sink("wandb")
+    # W&B's service logs into its cache. It ends at exit, before what is registered earlier runs.
+    os.environ["WANDB_CACHE_DIR"] = str(folder / "cache")
+    atexit.register(mask_logs_in, folder)
     import wandb
 
     team, _, project = config.monitor.wandb.rpartition("/")
@@ -177,4 +184,7 @@ async def _run_process(name: str, config: Config) -> str:
 
 
 if __name__ == "__main__":
-    _forward(sys.argv[1], msgspec.json.decode(os.environ.pop(CONFIG_VARIABLE), type=Config))
+    given = msgspec.json.decode(os.environ.pop(CONFIG_VARIABLE), type=Config)
+    remember_secrets(given)
+    mask_own_output(given.run_folder.log(sys.argv[1]))
+    _forward(sys.argv[1], given)

@@ -101,7 +101,7 @@ class Child:
         environment = {"PYTHONUNBUFFERED": "1", **os.environ, **environment}
         if log:
             log.parent.mkdir(parents=True, exist_ok=True)
-        # One that outlives us would be left with a broken pipe, so it writes the file itself.
+        # One that outlives us would be left with a broken pipe, so it masks its own output.
         self._output = MaskedLog(log) if log and not grace else None
         file = self._output.pipe if self._output else log.open("ab") if log else nullcontext()
         self._lifeline, theirs = socket.socketpair()

@@ -3,6 +3,7 @@
 vLLM logs its own arguments, and a workflow's subprocesses print past all of Python's streams.
 """
 
+import atexit
 import os
 import re
 import threading
@@ -16,6 +17,29 @@ OWN_LINE_END = "\x1e\n"
 
 _OWN_LINE = re.compile(rf"(\d{{4}}-\d\d-\d\d .*|){OWN_LINE_END}")
 _LONGEST_LINE = 2**20
+
+
+def mask_own_output(path: Path) -> None:
+    """Sends this process's output through a `MaskedLog`. For a child that outlives its parent."""
+    log = MaskedLog(path)
+    with log.pipe:
+        for fd in (1, 2):
+            os.dup2(log.pipe.fileno(), fd)
+
+    @atexit.register
+    def finish() -> None:
+        for fd in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+        log.wait()
+
+
+def mask_logs_in(folder: Path) -> None:
+    """Masks the `.log` files that a library has written by itself."""
+    for file in folder.rglob("*.log"):
+        if not file.is_symlink():
+            with suppress(OSError):
+                text = redacted_output(file.read_text("utf-8", "surrogateescape"))
+                file.write_text(text, "utf-8", "surrogateescape")
 
 
 class MaskedLog:

@@ -10,6 +10,8 @@ from contextlib import asynccontextmanager, suppress
 
 import psutil
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 from tensorboardX.proto.event_pb2 import Event
 
 from rollstream.common.config_files import load_config
@@ -162,6 +164,26 @@ async def test_failing_sink_is_one_warning_that_names_its_log(config_with, caplo
     (warning,) = caplog.messages
     assert str(config.folder / "logs/tensorboard.log") in warning
     assert "FileExistsError" in (config.folder / "logs/tensorboard.log").read_text()
+
+
+async def test_what_wandb_prints_and_logs_is_masked(config_with, caplog, monkeypatch, tmp_path):
+    statuses = iter([500])
+
+    async def refuse(request):
+        return web.Response(status=next(statuses, 401), text="No entry for swordfish")
+
+    async with RawTestServer(refuse, host="127.0.0.1") as server:
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://me:hunter2@127.0.0.1:{server.port}")
+        monkeypatch.setenv("TENANT", "swordfish")
+        config = config_with("monitor.wandb=team/project")
+        async with sending(config):
+            await until(lambda: caplog.messages)
+    assert "Loaded credentials" in config.run_folder.log("wandb").read_text()
+    written = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert b"No entry for <TENANT>" in written
+    assert b"hunter2" not in written and b"swordfish" not in written
 
 
 async def test_hung_sink_is_killed_when_the_run_ends(config_with, caplog, monkeypatch):
