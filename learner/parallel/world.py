@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from rollstream.common.mesh_rules import obstacle_to_mesh
-from rollstream.schemas.config.learner import ROOM_VARIABLE, STORE_VARIABLE, LearnerConfig
+from rollstream.learner.parallel.signing import sign_objects
+from rollstream.schemas.config.learner import (
+    RANK_KEY_VARIABLE,
+    ROOM_VARIABLE,
+    STORE_VARIABLE,
+    LearnerConfig,
+)
 from rollstream.schemas.errors import InputError
 
 ALLOCATOR_PAGE = 20 * 2**20
@@ -102,6 +109,9 @@ class World:
                 world_size=size,
             )
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        if key_file := os.environ.get(RANK_KEY_VARIABLE):
+            # The ranks have met, so the first machine has written it.
+            sign_objects(_read_key(Path(key_file)))
         self.control = dist.new_group(backend="gloo", timeout=deadline)
         """For messages and checkpoints: waiting on it neither spins a GPU nor takes its memory."""
         self._roll_call_seconds = min(timeout / 10, 1.0)
@@ -187,6 +197,16 @@ class World:
             raise InputError(obstacle)
         replicas = settings.nodes if settings.replicate else 1
         return MeshShape(replicas, settings.context_parallel, settings.expert_parallel)
+
+
+def _read_key(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {file}: {error.strerror}. All the learner's machines need the same "
+            "run.dir, on a shared file system, and the same user."
+        ) from None
 
 
 def _leave_room_for_others(gpu: int) -> None:

@@ -1,6 +1,7 @@
 """The services that make up a run, each with its command, GPUs and environment."""
 
 import os
+import secrets
 import shutil
 import signal
 import sys
@@ -8,6 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -32,7 +34,7 @@ from rollstream.processes.children import (
 )
 from rollstream.processes.process import wait_at_most
 from rollstream.schemas.config import Config
-from rollstream.schemas.config.learner import ROOM_VARIABLE, STORE_VARIABLE
+from rollstream.schemas.config.learner import RANK_KEY_VARIABLE, ROOM_VARIABLE, STORE_VARIABLE
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.state.folder import holder, note_id_scheme
 from rollstream.state.inputs import note_inputs
@@ -67,7 +69,13 @@ class RanksService(Service):
             return self.command
         folder = self.config.run_folder.lock(f"rendezvous-{learner.node_rank}")
         shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
+        folder.mkdir(mode=0o700, parents=True)
+        key_file = self.config.run_folder.lock("ranks-key")
+        if learner.node_rank == 0:
+            with open(key_file, "wb", opener=partial(os.open, mode=0o600)) as file:
+                os.fchmod(file.fileno(), 0o600)
+                file.write(secrets.token_bytes(32))
+        self.environment = dict(self.environment) | {RANK_KEY_VARIABLE: str(key_file)}
         meeting = [f"--node-rank={learner.node_rank}", f"--rdzv-endpoint={learner.rendezvous}"]
         settings = f"timeout={learner.timeout:.0f}"
         if learner.nodes == 1:

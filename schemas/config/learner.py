@@ -26,6 +26,8 @@ FromOne = Annotated[float, Meta(ge=1, le=1e12)]
 
 # Names the file through which one machine's ranks meet, in place of a TCP port.
 STORE_VARIABLE = "ROLLSTREAM_RANK_STORE"
+# Names the file with the key by which ranks sign their messages.
+RANK_KEY_VARIABLE = "ROLLSTREAM_RANK_KEY_FILE"
 # Lists, for each of the learner's GPUs, the bytes that a rank's tensors must leave to others.
 ROOM_VARIABLE = "ROLLSTREAM_ROOM_OF_OTHERS"
 
