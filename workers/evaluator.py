@@ -21,6 +21,7 @@ from rollstream.common.disk import flush_files
 from rollstream.common.media import save_images
 from rollstream.pipeline.blobs import detach
 from rollstream.pipeline.sources import image_settings, read_rows
+from rollstream.pipeline.store import Store
 from rollstream.pipeline.tasks import (
     MAX_LOST_ATTEMPTS,
     SUSPECT_ROOM,
@@ -34,14 +35,31 @@ from rollstream.rollout.sampler import GroupSampler, failure_of, open_sampler
 from rollstream.rollout.watchdog import Watchdog
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import TaskError
-from rollstream.schemas.messages import NOT_SAMPLED, Failure, Group, Label, Task
+from rollstream.schemas.messages import NOT_SAMPLED, Failure, Group, Label, Scoring, Task
 from rollstream.state.checkpoints import write_atomically
 from rollstream.state.evaluations import Journal, Result, drop_torn_line, place_in_series
 from rollstream.state.jsonl import append_lines, read_lines
 from rollstream.state.records import rollout_lines
 from rollstream.workers.sampling import ServerFollower, remote_scoring
+from rollstream.workers.scorer.pool import takes_groups
 
 log = logging.getLogger(__name__)
+
+
+async def with_samples_decided(config: Config, scoring: Scoring) -> Config:
+    """Fills in `eval.samples`. A reward that takes a group gets one of the size that it trains on.
+
+    It may compare the replies, and would then say nothing about a single one.
+    """
+    if not needs_reward_for_samples(config):
+        return config
+    samples = config.rollout.group_size if await takes_groups(scoring) else 1
+    return replace(config, eval=replace(config.eval, samples=samples))
+
+
+def needs_reward_for_samples(config: Config) -> bool:
+    """No built-in reward takes a group."""
+    return not config.eval.samples and any(":" in each.fn for each in config.reward.parts.values())
 
 
 def for_evaluation(config: Config) -> Config:
@@ -52,7 +70,7 @@ def for_evaluation(config: Config) -> Config:
     keys = ("temperature", "top_p", "top_k", "max_tokens")
     given = {key: getattr(config.eval, key) for key in keys}
     own = {key: value for key, value in given.items() if value is not None}
-    config = config.with_rollout(group_size=config.eval.samples, **own)
+    config = config.with_rollout(group_size=config.eval.samples or 1, **own)
     return replace(config, teacher=replace(config.teacher, url=""))
 
 
@@ -143,7 +161,7 @@ def summarise(results: list[Result], config: Config) -> dict[str, Any]:
 
     A prompt that failed has no reward to average, but it counts as not passed.
     """
-    n, pass_reward = config.eval.samples, config.eval.pass_reward
+    n, pass_reward = config.eval.samples or 1, config.eval.pass_reward
     scored = [each for each in results if not each.reason]
     groups = [_correctness(each, PassCriterion(config.reward, pass_reward)) for each in scored]
     passes = [sum(value >= pass_reward for value in group) for group in groups]
@@ -178,15 +196,21 @@ def _estimate(values: list[float]) -> tuple[float | None, float | None]:
 
 async def main(config: Config, label_text: str) -> None:
     label, run = Label.parse(label_text), config.run_folder
-    step = label.version
     drop_torn_line(run.evaluations)
     # The last evaluator may have died just after it wrote the line.
-    if any(line["step"] == step for line in read_lines(run.evaluations)):
+    if any(line["step"] == label.version for line in read_lines(run.evaluations)):
         return
     async with (
         join(config) as store,
         background(Heartbeat(store, config.run.lease, "evaluator").run()),
         remote_scoring(store, config.run.lease) as scoring,
+    ):
+        await _evaluate(await with_samples_decided(config, scoring), store, scoring, label)
+
+
+async def _evaluate(config: Config, store: Store, scoring: Scoring, label: Label) -> None:
+    step, run = label.version, config.run_folder
+    async with (
         open_sampler(for_evaluation(config), scoring) as sampler,
         background(ServerFollower(store, sampler.client.router, label).run()),
     ):

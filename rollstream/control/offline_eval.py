@@ -15,7 +15,14 @@ from rollstream.state import base_model
 from rollstream.state.base_model import with_images_decided
 from rollstream.state.evaluations import Journal
 from rollstream.state.records import refuse_unclear_passing
-from rollstream.workers.evaluator import Evaluation, figures, for_evaluation
+from rollstream.workers.evaluator import (
+    Evaluation,
+    figures,
+    for_evaluation,
+    needs_reward_for_samples,
+    with_samples_decided,
+)
+from rollstream.workers.scorer.pool import RewardPool
 
 
 async def evaluate_model(config: Config, checkpoint: str | None) -> dict[str, Any]:
@@ -38,6 +45,9 @@ async def evaluate_model(config: Config, checkpoint: str | None) -> dict[str, An
     rows = read_rows(config.data.eval, config.data, images=image_settings(config.model))
     with_images = sum(bool(row.images) for row in rows)
     config = with_images_decided(config, in_data=with_images > 0)
+    if needs_reward_for_samples(config):
+        async with RewardPool(config) as pool:
+            config = await with_samples_decided(config, pool.score)
     config.folder.mkdir(parents=True, exist_ok=True)
     measured: dict[str, Any] = {"model": config.model.adapter or config.model.path}
     with tempfile.TemporaryDirectory(prefix="export-", dir=config.folder) as scratch:

@@ -123,7 +123,10 @@ def place_in_series(config: Config, rows: Sequence[Row], step: int) -> RecordLin
 
 def _evaluation_settings(config: Config) -> RecordLine:
     """The settings that decide the scores, as opposed to when and how fast they are measured."""
-    settings = {key: getattr(config.eval, key) for key in ("samples", "pass_reward")}
+    settings: RecordLine = {
+        "samples": config.eval.samples or 1,
+        "pass_reward": config.eval.pass_reward,
+    }
     for key in ("temperature", "top_p", "top_k", "max_tokens"):
         own = getattr(config.eval, key)
         settings[key] = getattr(config.rollout, key) if own is None else own

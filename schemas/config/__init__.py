@@ -149,8 +149,8 @@ class EvalConfig(Section, frozen=True):
     """Also score it every this many steps, beside training."""
     exact: bool = False
     """Hold back the next version until those are done, so that each measures exactly one."""
-    samples: Count = 1
-    """Replies to each prompt."""
+    samples: Count | None = None
+    """Replies to each prompt. Default: 1, or `rollout.group_size` if a reward takes a group."""
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     """0 is greedy. Default: `rollout.temperature`."""
     top_p: Fraction | None = None

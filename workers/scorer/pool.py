@@ -29,7 +29,7 @@ from rollstream.processes.process import Heartbeat, background, join, on_signal,
 from rollstream.schemas.config import Config
 from rollstream.schemas.config.rollout import RewardConfig
 from rollstream.schemas.errors import InputError, RestartError, TaskError
-from rollstream.schemas.messages import Reply, Row, Score
+from rollstream.schemas.messages import Reply, Row, Score, Scoring
 from rollstream.workers.scorer.reward_runner import (
     LENGTH,
     CurrentCall,
@@ -51,6 +51,7 @@ _decode = msgspec.msgpack.Decoder(Response).decode
 
 # Groups queued for each process, so that none idles while the next is fetched.
 _GROUPS_PER_PROCESS = 4
+_TAKES_GROUPS = "takes_groups"
 
 log = logging.getLogger(__name__)
 
@@ -295,6 +296,9 @@ class RewardPool:
 
     async def score(self, row: Row, replies: list[Reply]) -> list[Score]:
         """A score for each reply. Raises TaskError if a reward fails on any of them."""
+        if not replies:
+            stats.scalar(_TAKES_GROUPS, bool(self.batch_parts))
+            return []
         encoded = msgspec.Raw(msgspec.msgpack.encode(row))
         values: list[Values] = [{} for _ in replies]
         # Sync parts go first: a group that fails them then costs no call to a paid judge.
@@ -373,6 +377,13 @@ class RewardPool:
                         return await _last_try(child, parts, row, replies)
                     finally:
                         child.kill()
+
+
+async def takes_groups(scoring: Scoring) -> bool:
+    """Whether any reward takes a whole group. A pool says so when it is given an empty one."""
+    with stats.collecting() as noted:
+        await scoring(Row(""), [])
+    return bool(noted[_TAKES_GROUPS][0])
 
 
 async def _last_try(

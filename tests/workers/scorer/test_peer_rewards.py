@@ -10,6 +10,7 @@ from rollstream.commands import score
 from rollstream.common.config_files import load_config
 from rollstream.rollout.rewards.function import warning_of_zeros
 from rollstream.schemas.messages import Reply, Row, Score
+from rollstream.workers.evaluator import for_evaluation, with_samples_decided
 from rollstream.workers.scorer.pool import RewardPool
 
 # Named like a library that it imports, as one of verl's is.
@@ -50,7 +51,7 @@ def configure(tmp_path):
     (folder / "json.py").write_text(POOLED)
     (folder / "sibling.py").write_text(SIBLING)
     (folder / "run.toml").write_text('[model]\npath = "m"\n[data]\neval = ["held.jsonl"]')
-    return lambda fn: load_config(folder / "run.toml", [f"reward.fn={fn}"])
+    return lambda fn, *more: load_config(folder / "run.toml", [f"reward.fn={fn}", *more])
 
 
 async def test_listed_rewards_add_up_and_may_use_spawned_pools_and_relative_imports(configure):
@@ -70,11 +71,22 @@ async def test_listed_rewards_add_up_and_may_use_spawned_pools_and_relative_impo
     ],
 )
 async def test_check_warns_only_of_a_reward_that_would_mislead(configure, name, expected):
-    config = configure(f"sibling.py:{name}")
+    config = configure(f"sibling.py:{name}", "eval.samples=1")
     async with RewardPool(config) as pool:
         findings, _ = await try_reward(config, pool, ROW, str.encode)
     for (verdict, details), (wanted, phrase) in zip(findings, expected, strict=True):
         assert verdict == wanted and phrase in details
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "expected"),
+    [("above_mean", [], 6), ("above_mean", ["eval.samples=2"], 2), ("never", [], 1)],
+)
+async def test_a_reward_that_takes_groups_is_evaluated_on_groups(configure, name, given, expected):
+    config = configure(f"sibling.py:{name}", "rollout.group_size=6", *given)
+    async with RewardPool(config) as pool:
+        decided = await with_samples_decided(config, pool.score)
+    assert for_evaluation(decided).rollout.group_size == expected
 
 
 async def test_zero_for_every_lone_reply_is_warned_of(configure, caplog):
