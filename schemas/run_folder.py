@@ -26,6 +26,7 @@ class RunFolder:
         self.configs = root / "configs"
         self.started_config = self.configs / "started.toml"
         self.inputs = root / "inputs.json"
+        self.file_uses = root / "file-uses"
         self.origin_steering = root / "origin-steering.json"
         self.base_model = root / "pinned-model.json"
         self.metrics = root / "metrics.jsonl"
@@ -65,6 +66,7 @@ class RunFolder:
             self.config,
             self.configs,
             self.inputs,
+            self.file_uses,
             self.incarnation,
             self.patch_number,
             self.finished,

@@ -9,6 +9,7 @@ from rollstream.common.text import RedactedStream
 from rollstream.common.tuning import collect_less_often
 from rollstream.processes import process
 from rollstream.processes.masked_log import OWN_LINE_END
+from rollstream.state.named_files import watch_named_files
 from rollstream.workers import main_of
 
 if __name__ == "__main__":
@@ -20,6 +21,8 @@ if __name__ == "__main__":
     config, main = process.given_config(), main_of(sys.argv[1])
     for folder in config.run.import_path:
         allow_imports_from(folder)
+    if sys.argv[1] in ("rollout", "evaluator"):
+        watch_named_files(config)
     code = process.run(main(config, *sys.argv[2:]))
     sys.stdout.flush()
     # A thread that is stuck in a collective must not keep the process alive.

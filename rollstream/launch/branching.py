@@ -32,7 +32,6 @@ from rollstream.state.checkpoints import (
     write_atomically,
 )
 from rollstream.state.inputs import (
-    changed_keys,
     read_inputs,
     rows_of_sources,
 )
@@ -127,7 +126,8 @@ class Origin:
         ours = self.checkpoint
         with suppress(InputError):  # The reason for branching may be that later files are damaged.
             inputs, latest = read_inputs(self.run), Checkpoints(self.run).latest() or ours
-            changed = inputs and (inputs.has_new_reward or changed_keys(config, inputs.code))
+            in_their_folder = config.with_run(dir=str(self.run.root))
+            changed = inputs and (inputs.has_new_reward or inputs.differs_from(in_their_folder))
             if latest.reward_since == ours.reward_since and not changed:
                 return ours.reward_since
         return ours.step + 1

@@ -6,6 +6,7 @@ a crash at any point only means that the next learner does it.
 """
 
 import ast
+import asyncio
 import hashlib
 import hmac
 import logging
@@ -31,6 +32,7 @@ from rollstream.schemas.run_folder import RunFolder
 from rollstream.state import migrations
 from rollstream.state.checkpoints import Checkpoints, write_atomically
 from rollstream.state.digest_key import key_file, user_key
+from rollstream.state.named_files import changed_files, file_digests
 
 REWARD_KEYS = ("reward.fn", "rollout.workflow")
 ALL_KEYS = (*REWARD_KEYS, "learner.advantage")
@@ -223,6 +225,10 @@ class Inputs(msgspec.Struct):
     """The first step of the reward that was last applied."""
     withdrawn: set[str] = set()
     """Rows that have left `data.train`, and have been withdrawn from the queue."""
+    files: dict[str, str] = {}
+    """The digests of the files that kwargs name at the last start, by setting."""
+    file_edits: int = 0
+    """How many starts have found one of those changed."""
 
     # The changes that are still to be applied.
     new: set[str] = set()
@@ -244,7 +250,13 @@ class Inputs(msgspec.Struct):
 
     @property
     def reward_code(self) -> dict[str, str]:
-        return {key: self.code[key] for key in REWARD_KEYS if key in self.code}
+        edits = {"files": str(self.file_edits)} if self.file_edits else {}
+        return {key: self.code[key] for key in REWARD_KEYS if key in self.code} | edits
+
+    def differs_from(self, config: Config) -> bool:
+        """Whether the code, its settings or its files have changed since the last start."""
+        edited = changed_files(config, self.files, file_digests(config, self.files))
+        return bool(edited or changed_keys(config, self.code))
 
     @property
     def has_new_reward(self) -> bool:
@@ -264,6 +276,8 @@ class Inputs(msgspec.Struct):
             self.epochs,
             reward_since,
             withdrawn=(self.withdrawn | self.gone) - self.rows,
+            files=self.files,
+            file_edits=self.file_edits,
             earlier_code_is_unknown=self.earlier_code_is_unknown and not self.has_new_reward,
         )
 
@@ -308,9 +322,22 @@ async def note_inputs(config: Config, store: Store, data: Spool, *, refresh: boo
     changed = changed_keys(config, inputs.code, code)
     inputs.applied_code = {key: inputs.code[key] for key in changed} | inputs.applied_code
     inputs.changed_code |= set(changed)
+    await asyncio.to_thread(_note_files, config, inputs)
     inputs.rows, inputs.code, inputs.epochs = rows, inputs.code | code, epochs
     inputs.refresh_is_due |= refresh
     inputs.write(run)
+
+
+def _note_files(config: Config, inputs: Inputs) -> None:
+    """A changed file counts as a change of the code that it is given to."""
+    before, inputs.files = inputs.files, file_digests(config, inputs.files)
+    edited = changed_files(config, before, inputs.files)
+    inputs.file_edits += bool(edited)
+    for setting in edited:
+        log.warning("The file that %s names has changed.", setting)
+        key = next(key for key in REWARD_KEYS if setting.startswith(key))
+        inputs.changed_code.add(key)
+        inputs.applied_code[key] = ""
 
 
 async def _first_inputs(

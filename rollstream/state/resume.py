@@ -25,7 +25,7 @@ from rollstream.schemas.run_folder import RunFolder
 from rollstream.state import migrations
 from rollstream.state.checkpoints import Checkpoint, Checkpoints, write_atomically
 from rollstream.state.checksums import base_weights_of, first_adapter_of
-from rollstream.state.inputs import changed_keys, read_inputs
+from rollstream.state.inputs import read_inputs
 from rollstream.state.jsonl import read_lines
 from rollstream.state.records import retiring_rule
 
@@ -203,7 +203,7 @@ def has_used_up(config: Config, data: Spool) -> bool:
     if not _finished_step(config) or not (inputs := read_inputs(run)):
         return False
     finished = msgspec.json.decode(run.finished.read_bytes() or b"{}", type=Finished)
-    has_new_reward = config.curriculum.retire_at and changed_keys(config, inputs.code)
+    has_new_reward = config.curriculum.retire_at and inputs.differs_from(config)
     if has_new_reward or finished.retiring_rule not in ("", retiring_rule(config)):
         return False  # Retired prompts may come back.
     return data.ids() <= inputs.rows and config.data.epochs <= finished.epochs_used_up

@@ -28,6 +28,7 @@ from rollstream.rollout.rewards.function import RewardFunction, Values
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.messages import Reply, Row
+from rollstream.state.named_files import watch_named_files
 
 LENGTH = struct.Struct("<Q")
 
@@ -120,6 +121,7 @@ class RewardRunner:
         setup = msgspec.msgpack.decode(self.receive(), type=Setup)
         self.config, self.parts = setup.config, setup.parts
         remember_secrets(self.config)
+        watch_named_files(self.config)
 
     def receive(self) -> bytes:
         header = self.incoming.read(LENGTH.size)

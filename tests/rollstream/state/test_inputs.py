@@ -13,7 +13,7 @@ from rollstream.pipeline.log import START
 from rollstream.pipeline.steering import Steering
 from rollstream.pipeline.tasks import enqueued_tasks, list_tasks
 from rollstream.schemas.messages import Group, decode
-from rollstream.state.inputs import Inputs, note_inputs
+from rollstream.state.inputs import Inputs, note_inputs, read_inputs
 from rollstream.state.jsonl import append_lines
 from rollstream.state.progress import Progress
 from rollstream.state.records import FinishedTask, passing_in_training
@@ -67,9 +67,9 @@ class Project:
         await self.note(*arguments, **flags)
         await self.apply()
 
-    async def with_untrained_groups(self):
+    async def with_untrained_groups(self, *overrides):
         """Rows 0 and 1 have usable groups, 2 has a filtered one, 3 is under way and 4 waits."""
-        await self.start(range(5))
+        await self.start(range(5), *overrides)
         *done, self.under_way = await self.queue.claim(4)
         for lease, filtered in zip(done, (False, False, True), strict=True):
             await self.queue.worker.commit(lease, group(lease.task, filtered=filtered))
@@ -142,6 +142,28 @@ async def test_a_new_workflow_or_a_refresh_samples_everything_again(project, ref
     project.edit("unused.py" if refresh else "flow.py")
     await project.start(range(5), refresh=refresh)
     assert await project.work_left() == ([], [], [0, 1, 2, 3, 4])
+
+
+@pytest.mark.parametrize(
+    ("setting", "left"),
+    [
+        ('reward.fn={{mine={{fn="reward.py:score", kwargs={}}}}}', ([], [0, 1], [2, 3, 4])),
+        ("rollout.workflow_kwargs={}", ([], [], [0, 1, 2, 3, 4])),
+    ],
+)
+async def test_a_changed_file_in_kwargs_is_a_new_reward(project, setting, left):
+    setting = setting.format('{table="table.txt"}')
+    project.edit("table.txt", "first")
+    await project.with_untrained_groups(setting)
+    await project.start(range(5), setting)
+    before = read_inputs(project.config.run_folder)
+    assert project.reward_since == 0 and not before.differs_from(project.config)
+
+    project.edit("table.txt")
+    assert before.differs_from(project.config)
+    await project.start(range(5), setting)
+    assert (await project.work_left(), project.reward_since) == (left, 6)
+    assert read_inputs(project.config.run_folder).reward_code != before.reward_code
 
 
 async def test_an_edit_that_is_undone_before_it_trains_keeps_the_pass_rates(project):
