@@ -29,7 +29,7 @@ from rollstream.pipeline.tasks import (
     room_needed,
 )
 from rollstream.processes.process import Heartbeat, background, join
-from rollstream.rollout.rewards.function import warning_of_zeros
+from rollstream.rollout.rewards.function import takes_groups, warning_of_zeros
 from rollstream.rollout.rewards.passing import PassCriterion
 from rollstream.rollout.sampler import GroupSampler, failure_of, open_sampler
 from rollstream.rollout.watchdog import Watchdog
@@ -41,7 +41,6 @@ from rollstream.state.evaluations import Journal, Result, drop_torn_line, place_
 from rollstream.state.jsonl import append_lines, read_lines
 from rollstream.state.records import rollout_lines
 from rollstream.workers.sampling import ServerFollower, remote_scoring
-from rollstream.workers.scorer.pool import takes_groups
 
 log = logging.getLogger(__name__)
 

@@ -277,7 +277,7 @@ def round_trip(chat: Chat, workflow: str) -> list[str]:
 
     Returns warnings. Raises InputError where the run would silently learn from misread replies.
     """
-    parser, warnings = chat.parser, []
+    parser, warnings = chat.parser, list[str]()
     if parser.reply_fault:
         raise InputError(
             "The answer cannot be told from the rest of a reply. In the chat template, "

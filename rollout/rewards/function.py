@@ -23,7 +23,7 @@ from rollstream.rollout.rewards.built_in import BuiltInReward
 from rollstream.rollout.rewards.limited import MOST_SECONDS, LimitedReward
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError, TaskError
-from rollstream.schemas.messages import Message, Reply, Row, as_messages
+from rollstream.schemas.messages import Message, Reply, Row, Scoring, as_messages
 
 _ON_REQUEST = {"messages", "source", "tokens", "truncated"}
 _POSITIONAL = Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD
@@ -45,6 +45,8 @@ BUILT_IN = {
 
 # The start of a stat's name. It counts the nonzero values that a group reward gave to lone replies.
 _SCORED_ALONE = "scored_alone/"
+TAKES_GROUPS = "takes_groups"
+"""The stat with which a pool answers an empty group."""
 
 
 class TrainerState(NamedTuple):
@@ -298,6 +300,13 @@ def _built_in(name: str, options: dict[str, Any], config: Config, key: str) -> A
     except ValueError as error:
         raise InputError(f"{key}: {error}") from None
     return built
+
+
+async def takes_groups(scoring: Scoring) -> bool:
+    """Whether any reward takes a whole group. A pool says so when it is given an empty one."""
+    with stats.collecting() as noted:
+        await scoring(Row(""), [])
+    return bool(noted[TAKES_GROUPS][0])
 
 
 @contextmanager

@@ -26,10 +26,11 @@ from rollstream.common.text import printable, redacted_output
 from rollstream.pipeline.scoring import ScoringServer
 from rollstream.processes.children import PYTHON, Child
 from rollstream.processes.process import Heartbeat, background, join, on_signal, race
+from rollstream.rollout.rewards.function import TAKES_GROUPS
 from rollstream.schemas.config import Config
 from rollstream.schemas.config.rollout import RewardConfig
 from rollstream.schemas.errors import InputError, RestartError, TaskError
-from rollstream.schemas.messages import Reply, Row, Score, Scoring
+from rollstream.schemas.messages import Reply, Row, Score
 from rollstream.workers.scorer.reward_runner import (
     LENGTH,
     CurrentCall,
@@ -51,7 +52,6 @@ _decode = msgspec.msgpack.Decoder(Response).decode
 
 # Groups queued for each process, so that none idles while the next is fetched.
 _GROUPS_PER_PROCESS = 4
-_TAKES_GROUPS = "takes_groups"
 
 log = logging.getLogger(__name__)
 
@@ -297,7 +297,7 @@ class RewardPool:
     async def score(self, row: Row, replies: list[Reply]) -> list[Score]:
         """A score for each reply. Raises TaskError if a reward fails on any of them."""
         if not replies:
-            stats.scalar(_TAKES_GROUPS, bool(self.batch_parts))
+            stats.scalar(TAKES_GROUPS, bool(self.batch_parts))
             return []
         encoded = msgspec.Raw(msgspec.msgpack.encode(row))
         values: list[Values] = [{} for _ in replies]
@@ -377,13 +377,6 @@ class RewardPool:
                         return await _last_try(child, parts, row, replies)
                     finally:
                         child.kill()
-
-
-async def takes_groups(scoring: Scoring) -> bool:
-    """Whether any reward takes a whole group. A pool says so when it is given an empty one."""
-    with stats.collecting() as noted:
-        await scoring(Row(""), [])
-    return bool(noted[_TAKES_GROUPS][0])
 
 
 async def _last_try(
