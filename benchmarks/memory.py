@@ -55,11 +55,12 @@ LLAMA_1B = {
 
 def sequences(prompt: int, replies: Sequence[int]) -> list[Sample]:
     """One group, which stores `prompt + sum(replies)` tokens."""
-    prefix, samples = np.zeros(prompt, np.int32), []
+    samples: list[Sample] = []
     for stored in replies:
-        reply = np.zeros(stored + 1, np.int32)
-        fields = dict.fromkeys(TOKEN_FIELDS, reply.astype(np.float32))
-        samples.append(Sample(prefix, reply[:-1], np.arange(len(reply)), reply, fields))
+        ids, targets = np.zeros(prompt + stored, np.int32), np.zeros(stored + 1, np.int32)
+        fields = dict.fromkeys(TOKEN_FIELDS, targets.astype(np.float32))
+        predictors = np.arange(prompt - 1, len(ids))
+        samples.append(Sample(ids, predictors, targets, fields, shared=prompt if samples else 0))
     return samples
 
 

@@ -1,6 +1,6 @@
 """Turns groups into a batch: which tokens reach the loss, and with what advantage and weight.
 
-Rank 0 does this from the segments' lengths and versions alone. It sends each rank the plans of its
+Rank 0 does this without building any micro-batch. It sends each rank the plans of its
 micro-batches, and that rank packs them.
 """
 
@@ -17,13 +17,13 @@ from rollstream.learner.packing import (
     Ints,
     Sample,
     Share,
-    Size,
+    Sizes,
     Update,
     divide,
     pack,
     sample_of,
-    stored_tokens,
 )
+from rollstream.learner.prefixes import depth_first
 from rollstream.schemas.config.learner import LearnerConfig
 from rollstream.schemas.messages import NOT_SAMPLED, Group, Segment
 
@@ -40,62 +40,55 @@ class Selection(NamedTuple):
     episode: int
     advantage: ArrayLike = 0.0
     """One for all offsets, or one for each."""
-    shares_prefix: bool = False
-    """Whether its prefix is that of the selection before it."""
     weight: float = 1.0
     targets: Ints | None = None
     """One for each offset, if they are not the segment's own tokens there."""
 
     @property
-    def size(self) -> Size:
-        return Size(self.segment.start, int(self.offsets[-1]), self.shares_prefix)
+    def length(self) -> int:
+        """How many of the segment's tokens the model reads."""
+        return self.segment.start + int(self.offsets[-1])
 
 
 class MicroBatchPlan(NamedTuple):
     """The selections that a rank is to pack into one micro-batch."""
 
     selections: Sequence[Selection]
+    shared: Sequence[int]
+    """How many tokens each shares with the one before it."""
     update: Update
-
-
-def sharing_prefixes(selections: Sequence[Selection]) -> list[Selection]:
-    """Puts selections with equal prefixes side by side, so that each prefix is computed once.
-
-    Their images and experts must be equal too.
-    """
-    by_prefix: dict[object, list[Selection]] = {}
-    for each in selections:
-        segment = each.segment
-        images = tuple(image for image in segment.media if image.offset < segment.start)
-        experts = segment.routing and segment.routing.first(segment.start)
-        # Each id has 4 bytes.
-        key = segment.token_ids[: 4 * segment.start], images, experts
-        siblings = by_prefix.setdefault(key, [])
-        siblings.append(each._replace(shares_prefix=bool(siblings)))
-    return [each for siblings in by_prefix.values() for each in siblings]
 
 
 def assign(
     selections: Sequence[Selection], update: Update, budget: int, ranks: int
 ) -> list[list[MicroBatchPlan]]:
-    """Divides the selections among the ranks and into micro-batches, by their lengths alone."""
-    sizes, episodes = [each.size for each in selections], [each.episode for each in selections]
-    runs, update = divide(sizes, episodes, update, budget, ranks)
-    return [[MicroBatchPlan(selections[run], update) for run in share] for share in runs]
+    """Orders the selections by prefix, and divides them among the ranks and into micro-batches."""
+    parts = Counter(each.episode for each in selections)
+    lengths = [each.length for each in selections]
+    order, shared = depth_first(
+        [each.segment for each in selections],
+        lengths,
+        are_whole=[parts[each.episode] == 1 for each in selections],
+    )
+    selections = [selections[i] for i in order]
+    sizes = Sizes([lengths[i] for i in order], shared, [len(each.offsets) for each in selections])
+    runs, update = divide(sizes, [each.episode for each in selections], update, budget, ranks)
+
+    def plan(run: slice) -> MicroBatchPlan:
+        # The sequence before the first one lies in another micro-batch.
+        return MicroBatchPlan(selections[run], shared[run] and [0, *shared[run][1:]], update)
+
+    return [list(map(plan, share)) for share in runs]
 
 
 def pack_share(share: Sequence[MicroBatchPlan]) -> Share:
-    return [pack(_samples(each.selections), each.update) for each in share]
+    return [pack(list(map(_sample, each.selections, each.shared)), each.update) for each in share]
 
 
-def _samples(selections: Sequence[Selection]) -> list[Sample]:
-    samples: list[Sample] = []
-    for each in selections:
-        sample = sample_of(each.segment, each.offsets, each.episode, advantage=each.advantage)
-        prefix = samples[-1].prefix if samples and each.shares_prefix else sample.prefix
-        targets = sample.targets if each.targets is None else each.targets
-        samples.append(sample._replace(prefix=prefix, targets=targets, weight=each.weight))
-    return samples
+def _sample(chosen: Selection, shared: int) -> Sample:
+    sample = sample_of(chosen.segment, chosen.offsets, chosen.episode, advantage=chosen.advantage)
+    targets = sample.targets if chosen.targets is None else chosen.targets
+    return sample._replace(targets=targets, weight=chosen.weight, shared=shared)
 
 
 @dataclass
@@ -220,7 +213,7 @@ def _weighted(by_group: list[list[Selection]], normalize_by: str | int) -> list[
 
 def _processed(shares: list[list[MicroBatchPlan]]) -> int:
     micros = (micro for share in shares for micro in share)
-    return sum(stored_tokens([each.size for each in micro.selections]) for micro in micros)
+    return sum(sum(each.length for each in m.selections) - sum(m.shared) for m in micros)
 
 
 def _truncated(group: Group) -> NDArray[np.bool_]:
@@ -246,4 +239,4 @@ def _selections(
             if len(offsets):
                 advantage = of_tokens(advantages[i], trajectory, number, offsets)
                 selections.append(Selection(segment, offsets, first_episode + i, advantage))
-    return sharing_prefixes(selections)
+    return selections

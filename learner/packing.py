@@ -1,13 +1,13 @@
 """Samples, and the micro-batches that they are packed into.
 
-A micro-batch has no padding, and stores a prefix that several samples share only once.
+A micro-batch has no padding. Its samples form a tree of prefixes, whose tokens it stores once.
 """
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -60,24 +60,6 @@ def routing_of(segment: Segment) -> Experts | None:
     return ids.reshape(-1, routing.layers, routing.per_token)
 
 
-def placed(
-    parts: Sequence[Experts | None], starts: NDArray[np.integer], sizes: NDArray[np.integer]
-) -> Experts | None:
-    """Puts the samples' chosen experts at their tokens' places in a micro-batch.
-
-    `starts` and `sizes` are [samples, 2], for each one's prefix and suffix.
-    """
-    known = [(i, rows) for i, rows in enumerate(parts) if rows is not None]
-    if not known:
-        return None
-    whole = np.full(((starts + sizes).max(), *known[0][1].shape[1:]), UNKNOWN, dtype=np.int16)
-    for i, rows in known:
-        prefix, suffix = np.split(rows[: sizes[i].sum()], [sizes[i, 0]])
-        for start, part in zip(starts[i], (prefix, suffix), strict=True):
-            whole[start : start + len(part)] = part
-    return whole
-
-
 Ints = NDArray[np.integer]
 Floats = NDArray[np.float32]
 
@@ -89,14 +71,13 @@ TOKEN_FIELDS = {"sampled_logp": 0.0, "advantage": 0.0, "teacher_logp": np.nan}
 class Sample(NamedTuple):
     """A segment as the learner trains it, with N of its tokens in the loss.
 
-    Neighbouring samples whose `prefix` is the same object share it in a micro-batch.
+    It is one path from the root of its micro-batch's tree.
     """
 
-    prefix: Ints
-    suffix: Ints
+    token_ids: Ints
     """Up to the last token in the loss, which is only predicted and need not be read."""
-    offsets: Ints
-    """[N]: where the tokens in the loss stand, counted from the end of the prefix."""
+    predictors: Ints
+    """[N]: the index of the token that precedes each target."""
     targets: Ints
     per_token: dict[str, Floats]
     """[N] for each of `TOKEN_FIELDS`."""
@@ -107,6 +88,8 @@ class Sample(NamedTuple):
     """Each of its tokens' part of the update's loss."""
     masks: Masks | None = None
     routing: Experts | None = None
+    shared: int = 0
+    """How many of its first tokens are stored already, as those of the sample before it."""
 
 
 def sample_of(segment: Segment, offsets: Ints, episode: int, **computed: ArrayLike) -> Sample:
@@ -115,7 +98,7 @@ def sample_of(segment: Segment, offsets: Ints, episode: int, **computed: ArrayLi
     `computed` are fields that are not stored: one value for all offsets, or one for each.
     """
     token_ids = np.frombuffer(segment.token_ids, dtype="<i4")
-    prefix, reply = token_ids[: segment.start], token_ids[segment.start :]
+    length = segment.start + int(offsets[-1])
     stored = {"sampled_logp": segment.logprobs} | segment.per_token
     per_token = {
         name: np.frombuffer(stored[name], dtype="<f4")[offsets]
@@ -123,23 +106,27 @@ def sample_of(segment: Segment, offsets: Ints, episode: int, **computed: ArrayLi
         else np.full(len(offsets), values, dtype=np.float32)
         for name, values in (TOKEN_FIELDS | computed).items()
     }
-    suffix = reply[: offsets[-1]]
     return Sample(
-        prefix,
-        suffix,
-        offsets,
-        reply[offsets],
+        token_ids[:length],
+        offsets + (segment.start - 1),
+        token_ids[segment.start :][offsets],
         per_token,
-        [each for each in segment.media if each.offset < len(prefix) + len(suffix)],
+        [each for each in segment.media if each.offset < length],
         episode,
         masks=masks_of(segment, offsets),
         routing=routing_of(segment),
     )
 
 
-# Attention holds a prefix's keys and values once for each sequence on it. They are a small part
-# of a layer's activations, so it may hold those of this many budgets of tokens.
+# Attention holds a prefix's keys and values once for each span on it. They are a small part of a
+# layer's activations, so it may hold those of this many budgets of tokens. A micro-batch that has
+# more attends in pieces, which the backward pass runs again.
 ATTENTION_BUDGETS = 4
+# A cut between two micro-batches repeats the prefix that they share. It is cheap if that is at most
+# this share of the first one's tokens.
+CHEAP_CUT = 1 / 16
+# Even micro-batches that attend in one piece are worth this factor in tokens.
+EVENNESS_WORTH = 1.1
 
 
 class Update(NamedTuple):
@@ -151,14 +138,16 @@ class Update(NamedTuple):
     """Episodes' numbers are below this."""
     splits_episodes: bool = False
     """Whether some episode has segments in more than one micro-batch."""
+    most_keys: float = math.inf
+    """How many tokens of whole sequences a layer may gather at once."""
 
 
 @dataclass
 class MicroBatch:
     """Samples packed for one forward pass: T stored tokens, of which N predict one in the loss.
 
-    They lie in S spans: a prefix with its first suffix, or a further suffix. A span is the end of a
-    whole sequence, to which it attends. Those sequences have W tokens in all.
+    They lie in S spans. A span is what a sample adds to the tree: the end of a whole sequence, to
+    which it attends. Those sequences have W tokens in all.
     """
 
     token_ids: Ints  # [T]
@@ -166,6 +155,7 @@ class MicroBatch:
     spans: list[int]  # [S]: the tokens of each span, in the stored order
     lengths: list[int]  # [S]: the tokens of each span's whole sequence
     gather: Ints  # [W]: the stored token at each place of the whole sequences
+    paths: Ints  # the same for all samples, also those that add no span
     predictors: Ints  # [N]: the stored token that precedes each target
     targets: Ints  # [N]
     per_token: dict[str, Floats]  # [N] each
@@ -175,103 +165,132 @@ class MicroBatch:
     update: Update = Update()  # noqa: RUF009
     masks: Masks | None = None  # of the N, if any has one
     routing: Experts | None = None  # [T, layers, k]: the sampler's experts, if any are known
-    extents: tuple[Ints, Ints] | None = None  # where each prefix and suffix starts, and its size
 
     def uses(self) -> Ints:
         """[T]: how many of the batch's sequences each stored token is in."""
-        places = _ranges(*self.extents) if self.extents and len(self.targets) else self.gather[:0]
-        return np.bincount(places, minlength=len(self.token_ids))
+        paths = self.paths if len(self.targets) else self.paths[:0]
+        return np.bincount(paths, minlength=len(self.token_ids))
 
 
 Share = list[MicroBatch]
 """One rank's part of a batch."""
 
 
-class Size(NamedTuple):
-    """A sequence's length in tokens, as far as packing needs it."""
+class Sizes:
+    """The sizes of sequences in depth-first order, of which a micro-batch takes a run.
 
-    prefix: int
-    suffix: int
-    shares_prefix: bool
-    """With the sequence before it."""
+    Each has its tokens, those of them that it shares with the one before it, and its targets.
+    """
+
+    def __init__(self, lengths: list[int], shared: list[int], targets: list[int]) -> None:
+        self._shared = shared
+        added = (length - known for length, known in zip(lengths, shared, strict=True))
+        self._added, self._whole, self._targets = (
+            [0, *accumulate(each)] for each in (added, lengths, targets)
+        )
+
+    def runs(self, budget: int, cheap_cut: float) -> list[slice]:
+        """Fills micro-batches in turn. Where it can, each ends at a cut as cheap as this."""
+        ends = [0]
+        while ends[-1] < len(self._shared):
+            ends.append(self._end(ends[-1], budget, cheap_cut))
+        return [slice(*pair) for pair in pairwise(ends)]
+
+    def load(self, run: slice) -> int:
+        """The tokens that the layers read, or the targets of the head if those are more."""
+        targets = self._targets[run.stop] - self._targets[run.start]
+        return max(self._stored(run.start, run.stop), targets)
+
+    def _stored(self, start: int, end: int) -> int:
+        return self._shared[start] + self._added[end] - self._added[start]
+
+    def _end(self, start: int, budget: int, cheap_cut: float) -> int:
+        def furthest(sums: list[int], room: int) -> int:
+            return max(bisect_right(sums, sums[start] + room) - 1, start + 1)
+
+        full = min(
+            furthest(self._added, budget - self._shared[start]), furthest(self._targets, budget)
+        )
+        in_one_piece = min(full, furthest(self._whole, ATTENTION_BUDGETS * budget))
+        if in_one_piece == len(self._shared):
+            return in_one_piece
+        for end in chain(range(in_one_piece, start, -1), range(in_one_piece + 1, full)):
+            if self._shared[end] <= cheap_cut * self._stored(start, end):
+                return end
+        return full
 
 
 def divide(
-    sizes: Sequence[Size], episodes: Sequence[int], update: Update, budget: int, ranks: int
+    sizes: Sizes, episodes: Sequence[int], update: Update, budget: int, ranks: int
 ) -> tuple[list[list[slice]], Update]:
     """The sequences in each of each rank's micro-batches, and `update` with what follows from that.
 
-    All ranks get equally many micro-batches: as few as the budget allows, and of even size.
+    All ranks get equally many micro-batches. They are as few as the budget allows and of even size,
+    unless keeping trees whole saves time.
     """
-    count = math.ceil(len(_starts(sizes, budget)) / ranks) * ranks
-    if count > 1:
-        # The smallest budget that needs no further micro-batch evens them out.
-        budget = bisect_left(range(budget), True, key=lambda b: len(_starts(sizes, b)) <= count)
-    runs = [slice(*ends) for ends in pairwise([*_starts(sizes, budget), len(sizes)])]
+    choices = [
+        _even_runs(sizes, budget, math.inf, ranks),
+        _even_runs(sizes, budget, CHEAP_CUT, ranks),
+        sizes.runs(budget, CHEAP_CUT),
+    ]
     # Ranks wait for each other in every micro-batch, so those of like size run side by side.
-    runs.sort(key=lambda run: -stored_tokens(sizes[run]))
-    runs += [slice(0)] * (count - len(runs))
+    choices = [sorted(runs, key=sizes.load, reverse=True) for runs in choices]
+    times = [sum(map(sizes.load, runs[::ranks])) for runs in choices]
+    runs = next(c for c, t in zip(choices, times, strict=True) if t <= EVENNESS_WORTH * min(times))
+    runs += [slice(0)] * (-len(runs) % ranks)
     seen = [episode for run in runs for episode in set(episodes[run])]
     update = update._replace(
-        episodes=max(seen, default=0) + 1, splits_episodes=len(set(seen)) < len(seen)
+        episodes=max(seen, default=0) + 1,
+        splits_episodes=len(set(seen)) < len(seen),
+        most_keys=ATTENTION_BUDGETS * budget,
     )
     return [runs[rank::ranks] for rank in range(ranks)], update
 
 
-def stored_tokens(sizes: Sequence[Size]) -> int:
-    """How many tokens these sequences take in one micro-batch, with shared prefixes stored once."""
-    prefixes = (size.prefix for i, size in enumerate(sizes) if i == 0 or not size.shares_prefix)
-    return sum(prefixes) + sum(size.suffix for size in sizes)
+def _even_runs(sizes: Sizes, budget: int, cheap_cut: float, ranks: int) -> list[slice]:
+    count = math.ceil(len(sizes.runs(budget, cheap_cut)) / ranks) * ranks
+    if count > 1:
+        # The smallest budget that needs no further micro-batch evens them out.
+        budget = bisect_left(
+            range(budget), True, key=lambda each: len(sizes.runs(each, cheap_cut)) <= count
+        )
+    return sizes.runs(budget, cheap_cut)
 
 
 def pack(samples: Sequence[Sample], update: Update = Update()) -> MicroBatch:  # noqa: B008
-    """Packs samples into one micro-batch.
+    """Packs samples into one micro-batch. The first must share nothing.
 
     Without samples it makes a dummy, which keeps a rank with nothing to do in the collectives.
     """
     samples = samples or [_dummy()]
-    own_sizes = np.array([(len(sample.prefix), len(sample.suffix)) for sample in samples], np.int32)
-    sizes = own_sizes.copy()
-    # torch.compile would make a graph of its own for a single token, so a blank one follows it.
-    if sizes.sum(axis=1).max() == 1 and all(each.prefix is samples[0].prefix for each in samples):
-        samples = [samples[0]._replace(suffix=np.zeros(1, np.int32)), *samples[1:]]
-        sizes[0, 1] = 1
-    stored: list[Ints] = []
-    prefix_starts, suffix_starts, media = [], [], []
-    total = prefix_start = 0
-    for i, sample in enumerate(samples):
-        shared = len(sample.prefix) if _shares_prefix(samples, i) else 0
-        shift = total - shared
-        media += [replace(m, offset=m.offset + shift) for m in sample.media if m.offset >= shared]
-        if not shared:
-            stored.append(sample.prefix)
-            prefix_start, total = total, total + len(sample.prefix)
-        stored.append(sample.suffix)
-        prefix_starts.append(prefix_start)
-        suffix_starts.append(total)
-        total += len(sample.suffix)
+    token_ids = np.concatenate([sample.token_ids[sample.shared :] for sample in samples])
+    lengths = np.array([len(sample.token_ids) for sample in samples])
+    shared = np.array([sample.shared for sample in samples])
+    spans = lengths - shared
+    # In its own span, a sample's token i is stored at i + shift.
+    shifts = spans.cumsum() - lengths
+    paths, firsts = _ranges(shifts, lengths), lengths.cumsum() - lengths
+    for (before, first), sample in zip(pairwise(firsts.tolist()), samples[1:], strict=True):
+        paths[first : first + sample.shared] = paths[before : before + sample.shared]
+    counts = [len(sample.targets) for sample in samples]
+    predictors = np.concatenate([sample.predictors for sample in samples]) + firsts.repeat(counts)
 
-    starts = np.array([prefix_starts, suffix_starts], dtype=np.int32).T
-    ends = starts[:, 1] + sizes[:, 1]
-    spans = np.diff(ends, prepend=0)
-    # A reply of one token is predicted from its prefix, and stores nothing.
-    stores = spans > 0
-    spans, lengths = spans[stores], sizes[stores].sum(axis=1)
-
-    counts = [len(sample.offsets) for sample in samples]
-    offsets = np.concatenate([sample.offsets for sample in samples], dtype=np.int32)
-    predictors = np.where(
-        offsets == 0,
-        np.repeat(starts[:, 0] + sizes[:, 0] - 1, counts),
-        np.repeat(starts[:, 1] - 1, counts) + offsets,
-    )
+    # A sample whose tokens are all stored, such as a reply of one token, needs no attention.
+    adds = spans > 0
+    gather = paths if adds.all() else paths[adds.repeat(lengths)]
+    spans, lengths = spans[adds], lengths[adds]
+    if len(token_ids) == 1:
+        # torch.compile would make a graph of its own for a single token, so a blank one follows it.
+        token_ids, gather = np.pad(token_ids, (0, 1)), np.arange(2, dtype=np.int32)
+        spans = lengths = np.array([2])
     return MicroBatch(
-        token_ids=np.concatenate(stored),
+        token_ids=token_ids,
         position_ids=_ranges(lengths - spans, spans),
         spans=spans.tolist(),
         lengths=lengths.tolist(),
-        gather=_ranges(starts[stores].ravel(), sizes[stores].ravel()),
-        predictors=predictors,
+        gather=gather,
+        paths=paths,
+        predictors=paths[predictors],
         targets=np.concatenate([sample.targets for sample in samples]),
         per_token={
             name: np.concatenate([sample.per_token[name] for sample in samples])
@@ -279,29 +298,28 @@ def pack(samples: Sequence[Sample], update: Update = Update()) -> MicroBatch:  #
         },
         weights=np.array([sample.weight for sample in samples], np.float32).repeat(counts),
         episodes=np.array([sample.episode for sample in samples], np.int32).repeat(counts),
-        media=media,
+        media=[
+            replace(image, offset=image.offset + shift)
+            for sample, shift in zip(samples, shifts.tolist(), strict=True)
+            for image in sample.media
+            if image.offset >= sample.shared
+        ],
         update=update,
         masks=joined([sample.masks for sample in samples], counts),
-        routing=placed([sample.routing for sample in samples], starts, sizes),
-        extents=(starts.ravel(), own_sizes.ravel()),
+        routing=_stored_experts(samples, shifts, len(token_ids)),
     )
 
 
-def _shares_prefix(samples: Sequence[Sample], index: int) -> bool:
-    return index > 0 and samples[index].prefix is samples[index - 1].prefix
-
-
-def _starts(sizes: Sequence[Size], budget: int) -> list[int]:
-    """The first sample of each micro-batch, when each is filled in turn."""
-    starts: list[int] = []
-    stored = whole = 0
-    for i, (prefix, suffix, shares_prefix) in enumerate(sizes):
-        stored += suffix if shares_prefix else prefix + suffix
-        whole += prefix + suffix
-        if i == 0 or stored > budget or whole > ATTENTION_BUDGETS * budget:
-            starts.append(i)
-            stored = whole = prefix + suffix
-    return starts
+def _stored_experts(samples: Sequence[Sample], shifts: Ints, tokens: int) -> Experts | None:
+    """Puts the samples' chosen experts at their tokens' places in a micro-batch."""
+    stored = None
+    for sample, shift in zip(samples, shifts.tolist(), strict=True):
+        if sample.routing is not None:
+            if stored is None:
+                stored = np.full((tokens, *sample.routing.shape[1:]), UNKNOWN, dtype=np.int16)
+            rows = sample.routing[sample.shared : len(sample.token_ids)]
+            stored[shift + sample.shared :][: len(rows)] = rows
+    return stored
 
 
 def _ranges(starts: Ints, lengths: Ints) -> Ints:
@@ -314,6 +332,6 @@ def _dummy() -> Sample:
     """A placeholder that has no token in the loss."""
     nothing = np.empty(0, dtype=np.int32)
     # torch.compile would make a graph of its own for a single token.
-    prefix = np.zeros(3, dtype=np.int32)
+    token_ids = np.zeros(3, dtype=np.int32)
     per_token = dict.fromkeys(TOKEN_FIELDS, np.empty(0, np.float32))
-    return Sample(prefix, nothing, nothing, nothing, per_token)
+    return Sample(token_ids, nothing, nothing, per_token)

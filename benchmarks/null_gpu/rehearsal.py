@@ -60,6 +60,7 @@ class Rehearsal:
         os.environ |= services.room_of_others(self.placement)
         stand_ins.install((config.learner.ranks or 1) * config.learner.nodes)
         self.trainer = Trainer(config, frozen)
+        self.update = Update(episodes=1, most_keys=ATTENTION_BUDGETS * config.learner.pack_tokens)
 
     @classmethod
     def of_recipe(cls, name: str, settings: dict[str, Any] | None = None) -> "Rehearsal":
@@ -77,7 +78,7 @@ class Rehearsal:
     def micro_batch(self, prompt: int, replies: Sequence[int], groups: int = 1) -> MicroBatch:
         """Each group stores `prompt + sum(replies)` tokens."""
         samples = [each for _ in range(groups) for each in self._group(prompt, replies)]
-        return pack(samples, Update(episodes=1))
+        return pack(samples, self.update)
 
     def largest_micro_batches(self) -> list[MicroBatch]:
         """Those with the most targets, with the most keys too, and with the longest sequence."""
@@ -97,12 +98,13 @@ class Rehearsal:
 
     def odd_micro_batches(self) -> list[MicroBatch]:
         """A small one, that of a rank with nothing to do, and a reply of one token."""
-        empty = pack([], Update(episodes=1))
+        empty = pack([], self.update)
         return [self.micro_batch(100, [333, 77]), empty, self.micro_batch(37, [0])]
 
     def _group(self, prompt: int, replies: Sequence[int]) -> list[Sample]:
         """The prompt has an image, if the model takes one and it fits."""
-        prefix, media, samples = np.zeros(prompt, np.int32), [], []
+        prefix, media = np.zeros(prompt, np.int32), []
+        samples: list[Sample] = []
         if self.config.model.images and prompt > IMAGE_TOKENS + 1:
             data = vision.as_file(vision.picture(size=(IMAGE_SIDE, IMAGE_SIDE)), "BMP")
             prefix[1 : 1 + IMAGE_TOKENS] = vision.IMAGE
@@ -110,8 +112,10 @@ class Rehearsal:
         for stored in replies:
             reply = np.zeros(stored + 1, np.int32)
             fields = dict.fromkeys(TOKEN_FIELDS, reply.astype(np.float32))
-            sample = Sample(prefix, reply[:-1], np.arange(len(reply)), reply, fields, media)
-            samples.append(sample._replace(routing=self._routing(prompt + stored)))
+            ids = np.concatenate([prefix, reply[:-1]])
+            sample = Sample(ids, np.arange(prompt - 1, len(ids)), reply, fields, media)
+            shared = prompt if samples else 0
+            samples.append(sample._replace(routing=self._routing(len(ids)), shared=shared))
         return samples
 
     def _routing(self, tokens: int) -> Any:

@@ -1,9 +1,11 @@
 """Causal attention over a packed micro-batch, as an attention function for transformers."""
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +47,8 @@ class Layout:
     """[T]: where each stored token lies among the W, in its own span's sequence."""
     previous: Tensor
     """[T]: the stored token before each one in its sequence, or -1 at a sequence's start."""
+    most_keys: float = math.inf
+    """How many of the W tokens a layer may gather at once."""
     context: ContextPart | None = None
     """Set if the layers see only this rank's part of the stored tokens."""
     images: list[ImageSpan] | None = None
@@ -56,11 +60,48 @@ class Layout:
     longest_span: int = field(init=False)
     """With `longest_sequence`, what a graph reads in place of the two lists."""
     longest_sequence: int = field(init=False)
+    has_pieces: bool = field(init=False)
+    """Whether the whole sequences are too many to gather at once."""
 
     def __post_init__(self) -> None:
         # The kernel only needs upper bounds, and a 1 would get a graph of its own.
         self.longest_span = max(2, *self.spans)
         self.longest_sequence = max(2, *self.lengths)
+        self.has_pieces = len(self.lengths) > 1 and sum(self.lengths) > self.most_keys
+
+    def pieces(self) -> Iterator["Layout"]:
+        """The layouts of runs of spans whose sequences can be gathered at once.
+
+        In each, `gather` and `previous` still count all stored tokens.
+        """
+        if not self.has_pieces:
+            yield self
+            return
+        queries, keys = [0, *accumulate(self.spans)], [0, *accumulate(self.lengths)]
+        start = 0
+        for end in range(1, len(keys)):
+            if end == len(self.spans) or keys[end + 1] - keys[start] > self.most_keys:
+                own = slice(queries[start], queries[end])
+                images = [
+                    ImageSpan(_moved(each.queries, -own.start), _moved(each.keys, -keys[start]))
+                    for each in self.images or ()
+                    if own.start <= each.queries.start < own.stop
+                ]
+                yield Layout(
+                    gather=self.gather[keys[start] : keys[end]],
+                    spans=self.spans[start:end],
+                    lengths=self.lengths[start:end],
+                    span_bounds=self.span_bounds[start : end + 1] - own.start,
+                    bounds=self.bounds[start : end + 1] - keys[start],
+                    places=self.places[own] - keys[start],
+                    previous=self.previous[own],
+                    images=images,
+                )
+                start = end
+
+
+def _moved(places: slice, distance: int) -> slice:
+    return slice(places.start + distance, places.stop + distance)
 
 
 def packed_attention(
@@ -85,8 +126,8 @@ def packed_attention(
         layout.windows.add(sliding_window)
     cap, sinks = options.get("softcap"), options.get("s_aux")
     is_one_kernel = _suits_flash(query, value) and not cap and sinks is None
-    fits_a_graph = is_one_kernel and layout.context is None and layout.images is None
-    attend = _attend if fits_a_graph else _attend_outside_the_graph
+    is_plain = layout.context is None and layout.images is None and not layout.has_pieces
+    attend = _attend if is_one_kernel and is_plain else _attend_outside_the_graph
     return attend(query, key, value, layout, scaling, sliding_window, cap, sinks), None
 
 
@@ -104,6 +145,29 @@ def _attend(
     if context := layout.context:
         q, k, v = map(context.to_heads, (q, k, v))
         sinks = None if sinks is None else context.own_heads(sinks)
+    options = scale, window, cap, sinks
+    if layout.has_pieces:
+        # Each piece's keys are gathered again in the backward pass, so only one's exist at a time.
+        attend = partial(checkpoint, _attend_spans, use_reentrant=False, preserve_rng_state=False)
+        pieces = list(layout.pieces())
+        parts = zip(q.split([sum(each.spans) for each in pieces]), pieces, strict=True)
+        output = torch.cat([attend(queries, k, v, piece, *options) for queries, piece in parts])
+    else:
+        output = _attend_spans(q, k, v, layout, *options)
+    return (context.to_tokens(output) if context else output).unsqueeze(0)
+
+
+def _attend_spans(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: Layout,
+    scale: float | None,
+    window: int | None,
+    cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Takes the queries of the layout's spans, and the keys and values of all stored tokens."""
     k, v = (x.index_select(0, layout.gather) for x in (k, v))
     attend: Callable[..., Tensor] = flash if _suits_flash(q, v) else by_shape
     if cap or sinks is not None or q.shape[-1] > LARGEST_FUSED_HEAD:
@@ -113,7 +177,7 @@ def _attend(
         output = output.clone()
         for queries, keys in layout.images:
             output[queries] = _look_ahead(q[queries], k[keys], v[keys], scale, window)
-    return (context.to_tokens(output) if context else output).unsqueeze(0)
+    return output
 
 
 # For what loops over sequences or images, whose number differs every time, or needs other ranks.

@@ -168,11 +168,15 @@ def _delta_rule(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor, layout: Layout
 ) -> Tensor:
     """Each is [T, heads, ...], and so is the result. Several value heads may share a key head."""
-    inputs = q, k, v, log_decay, strength, layout
+    inputs = q, k, v, log_decay, strength
     if not has_kernels(q.device):
-        return _by_reference(*inputs)
+        return _by_reference(*inputs, layout)
     # A shared prefix runs once for each sequence on it, but must not be saved as often.
-    return checkpoint(_by_kernels, *inputs, use_reentrant=False, preserve_rng_state=False)
+    outputs = [
+        checkpoint(_by_kernels, *inputs, piece, use_reentrant=False, preserve_rng_state=False)
+        for piece in layout.pieces()
+    ]
+    return torch.cat(outputs) if layout.has_pieces else outputs[0]
 
 
 @cache

@@ -167,6 +167,7 @@ def layout_of(micro: MicroBatch, device: torch.device) -> Layout:
         bounds=bounds,
         places=_indices(places, device),
         previous=_indices(previous, device),
+        most_keys=micro.update.most_keys,
     )
 
 

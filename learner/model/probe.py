@@ -124,7 +124,7 @@ def _obstacle(policy: Policy) -> str:
         return f"packed logprobs differ from its own by {gap:.2g}"
     # Other tokens in the same shapes give the same rounding, so this test can be far stricter.
     first = len(samples[0].targets)
-    other = samples[0]._replace(prefix=samples[0].prefix[::-1], suffix=samples[0].suffix[::-1])
+    other = samples[0]._replace(token_ids=samples[0].token_ids[::-1])
     moved, _ = policy(pack([other, *samples[1:]]), 1.0)
     if (moved - packed)[first:].abs().max() > TOLERANCE / 20:
         return "a sequence's logprobs depend on its neighbours"
@@ -132,32 +132,32 @@ def _obstacle(policy: Policy) -> str:
 
 
 def _samples(vocabulary: int) -> list[Sample]:
-    """Makes three random samples: one on its own, and two that share a prefix."""
+    """Makes random samples: one on its own, and a tree of three that branches twice."""
     random = np.random.default_rng(0)
-    alone, shared = random.integers(vocabulary, size=5), random.integers(vocabulary, size=4)
-    samples = []
-    for prefix, length in [(alone, 4), (shared, 5), (shared, 3)]:
-        reply = random.integers(vocabulary, size=length)
-        zeros = dict.fromkeys(TOKEN_FIELDS, np.zeros(length, dtype=np.float32))
-        samples.append(Sample(prefix, reply[:-1], np.arange(length), reply, zeros))
+    samples, ids = [], np.empty(0, np.int64)
+    for shared, prompt, length in [(0, 5, 9), (0, 4, 9), (6, 6, 9), (4, 4, 7)]:
+        ids = np.concatenate([ids[:shared], random.integers(vocabulary, size=length - shared)])
+        zeros = dict.fromkeys(TOKEN_FIELDS, np.zeros(length - prompt, dtype=np.float32))
+        predictors = np.arange(prompt, length) - 1
+        samples.append(Sample(ids[:-1].copy(), predictors, ids[prompt:], zeros, shared=shared))
     return samples
 
 
 def _with_image_tokens(sample: Sample, vision: Vision) -> Sample:
-    """Puts image tokens into the prefix, without pixels, as a real tower is slow on a CPU."""
-    sample.prefix[:3] = vision.image_token
-    sample.targets[np.isin(sample.targets, vision.never_sampled)] = 0
+    """Puts image tokens into the prompt, without pixels, as a real tower is slow on a CPU."""
+    for ids in (sample.token_ids, sample.targets):
+        ids[np.isin(ids, vision.never_sampled)] = 0
+    sample.token_ids[:3] = vision.image_token
     return sample
 
 
 def _own_logprobs(policy: Policy, sample: Sample, marks_images: bool = True) -> Tensor:
-    ids = torch.from_numpy(np.concatenate([sample.prefix, sample.suffix], dtype=np.int64))
+    ids = torch.from_numpy(sample.token_ids)
     types = policy.vision.token_types(ids[None]) if policy.vision and marks_images else {}
     logits = policy.model(input_ids=ids[None], use_cache=False, **types).logits[0]
-    logits = logits[len(sample.prefix) - 1 :]
     if policy.vision:
         logits[:, policy.vision.never_sampled] = -torch.inf
-    return logits.log_softmax(-1)[sample.offsets, sample.targets]
+    return logits.log_softmax(-1)[sample.predictors, sample.targets]
 
 
 def _has_plain_head(policy: Policy, sample: Sample, expected: Tensor) -> bool:

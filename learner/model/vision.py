@@ -59,8 +59,12 @@ class Vision:
         """Where attention is not causal, or None for a model in which it always is."""
         if not self.looks_ahead:
             return None
-        is_image = np.pad(micro.token_ids == self.image_token, 1)
-        starts, ends = np.flatnonzero(np.diff(is_image)).reshape(-1, 2).T
+        is_image = micro.token_ids == self.image_token
+        # One span may end with an image, and the next begin with another.
+        goes_on = is_image & np.roll(is_image, -1)
+        goes_on[np.cumsum(micro.spans) - 1] = False
+        starts = np.flatnonzero(is_image & ~np.roll(goes_on, 1))
+        ends = np.flatnonzero(is_image & ~goes_on) + 1
         sequences = np.cumsum(micro.spans).searchsorted(starts, side="right")
         first_keys = np.cumsum([0, *micro.lengths])[sequences]
         last_keys = first_keys + micro.position_ids[ends - 1] + 1

@@ -184,7 +184,7 @@ def _layer(config: Config, model: ModelShape, longest: int, linear: bool) -> int
     if config.learner.context_parallel > 1:
         # Attention's output is saved twice: by heads, and again by tokens after the exchange.
         token += queries
-    # Keys and values are kept once for each sequence that attends to them.
+    # Keys and values are kept once for each span that attends to them, up to this bound.
     attended = max(ATTENTION_BUDGETS * config.learner.pack_tokens, longest)
     # Context ranks divide the key heads, as far as those go.
     own_keys = keys // math.gcd(model.cache_heads, config.learner.context_parallel)

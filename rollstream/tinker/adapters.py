@@ -100,8 +100,6 @@ def share_out(data: Sequence[Datum], budget: int, shares: int) -> list[list[Micr
         # A segment ends with a token that is only predicted. The client has its own targets.
         segment = Segment(datum.token_ids + bytes(4), start=1, logprobs=b"", versions=b"")
         selections.append(Selection(segment, offsets, number, targets=targets))
-    # A token takes memory for each of its targets.
-    budget //= max(len(datum.targets) // len(datum.token_ids) for datum in data)
     return assign(selections, Update(), budget, shares)
 
 
@@ -214,9 +212,10 @@ def _adapter(name: str, trainer: Trainer) -> ReplicatedAdapter:
 
 
 def _by_datum(micro: MicroBatch, values: Tensor) -> dict[int, Tensor]:
-    """Splits values that have a row for each target. The data lie in rising order."""
-    numbers, counts = np.unique(micro.episodes, return_counts=True)
-    return dict(zip(numbers.tolist(), values.split(counts.tolist()), strict=True))
+    """Splits values that have a row for each target, in the micro-batch's order of the data."""
+    starts = np.flatnonzero(np.diff(micro.episodes, prepend=-1))
+    counts = np.diff(starts, append=len(micro.episodes))
+    return dict(zip(micro.episodes[starts].tolist(), values.split(counts.tolist()), strict=True))
 
 
 def _from_all_ranks(mine: dict[int, T], trainer: Trainer) -> list[T]:

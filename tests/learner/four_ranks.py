@@ -25,8 +25,10 @@ from tests.learner.reference import (
     gradient_of,
     gradients,
     random_groups,
+    random_trees,
     share_of,
     share_under,
+    tree_in_pieces,
 )
 from tests.learner.routed import ROUTED, routed_groups
 from tests.learner.taught import TAUGHT, taught_groups
@@ -44,6 +46,7 @@ def mesh(machines=1, context=1, expert=1):
 # Machines, context ranks and expert ranks: all that four ranks allow.
 MESHES = [sizes for sizes in product((1, 2, 4), repeat=3) if sizes[0] * sizes[2] <= 4]
 ONE_GROUP = GROUPS[:1]
+TREES = random_trees(segments=7)
 MODELS = {
     "moe": partial(write_model, kind="qwen3_moe", num_experts=4),
     # With two ranks to an expert group, these leave one with fewer experts, or with none.
@@ -113,13 +116,19 @@ def two_steps(folder, name, **settings):
 def in_special_cases(folder):
     seen = {name: two_steps(folder, name, **mesh(2, context=2, expert=2)) for name in ALGORITHMS}
     for name, settings in FAMILIES.items():
-        seen[name] = gradient_of(Trainer(config_for(folder / name, **settings)), GROUPS)
+        trainer = Trainer(config_for(folder / name, **settings))
+        seen[name] = gradient_of(trainer, GROUPS)
+        if name == "gpt_oss":
+            trainer.forward_backward(tree_in_pieces(trainer, TREES))
+            seen["tree in pieces"] = gradients(trainer.policy.model)
+        if name == "hybrid":
+            seen["hybrid trees"] = gradient_of(trainer, TREES)
     trainer = Trainer(config_for(folder / "hybrid", **mesh(context=2)))
     with plain_kernels():
         seen["hybrid by kernels"] = gradient_of(trainer, ONE_GROUP)
     settings = ROUTED | mesh(context=2, expert=2) | {"activation_checkpointing": True}
     trainer = Trainer(config_for(folder / "moe", **settings))
-    seen["routed metrics"] = trainer.forward_backward(share_of(trainer, routed_groups(), 24))
+    seen["routed metrics"] = trainer.forward_backward(share_of(trainer, routed_groups(), 48))
     seen["routed"] = gradients(trainer.policy.model)
     trainer = Trainer(config_for(folder / "moe", **mesh(context=4, expert=4)))
     seen["one sample"] = gradient_of(trainer, ONE_SAMPLE)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
+from benchmarks.learner_step import distinct_prefixes
 from rollstream.learner.batch import pack_share, prepare
 from rollstream.learner.model.weights import gathered
 from rollstream.schemas.config import Config, ModelConfig
@@ -61,6 +62,57 @@ def random_groups(seed=0, count=3):
         episodes.append([segment(prompt, tokens(1))])
         groups.append(group(episodes, random.random(4).tolist()))
     return groups
+
+
+def random_trees(seed=0, segments=5):
+    """Two groups under one system prompt. A segment goes on from any place in an earlier one.
+
+    So some are equal, and some lie within others.
+    """
+    random = np.random.default_rng(seed)
+
+    def tokens(least, most):
+        return random.integers(12, size=random.integers(least, most + 1)).tolist()
+
+    def branch(earlier):
+        whole = earlier[random.integers(len(earlier))]
+        context = whole[: random.integers(len(earlier[0]), len(whole) + 1)] + tokens(0, 2)
+        reply = tokens(1, 4)
+        earlier.append(context + reply)
+        return segment(context, reply, logprobs=-random.uniform(0.3, 4, len(reply)))
+
+    system, groups = tokens(20, 20), []
+    for _ in range(2):
+        earlier = [system + tokens(1, 3)]
+        episodes = [[branch(earlier) for _ in range(segments)] for _ in range(2)]
+        groups.append(group(episodes, random.random(2).tolist()))
+    return groups
+
+
+def tree_in_pieces(trainer, groups):
+    """The share in which the trees just fit one micro-batch, with too many keys for one piece."""
+    [micro] = share = share_of(trainer, groups, distinct_prefixes(groups))
+    assert len(micro.token_ids) == distinct_prefixes(groups)
+    assert len(micro.gather) > micro.update.most_keys
+    return share
+
+
+def assert_trees_train_as_sequences_alone(trainer, path, seed=0):
+    groups, model = random_trees(seed, segments=7), plain_model(path)
+    share, expected = tree_in_pieces(trainer, groups), {}
+    with torch.no_grad():
+        for part in (s for each in groups for made in each.trajectories for s in made.segments):
+            ids = torch.tensor(np.frombuffer(part.token_ids, "<i4").tolist())
+            table = model(ids[None], use_cache=False).logits[0].log_softmax(-1)
+            logp = table[:-1].gather(1, ids[1:, None])[part.start - 1 :, 0].tolist()
+            # Each token is known by the random logprob that it was sampled with.
+            expected |= zip(np.frombuffer(part.logprobs, "<f4").tolist(), logp, strict=True)
+        ours, _ = trainer.policy(share[0], 1.0)
+    expected = [expected[each] for each in share[0].per_token["sampled_logp"].tolist()]
+    torch.testing.assert_close(ours, torch.tensor(expected), atol=1e-4, rtol=0)
+    plain_backward(model, groups)
+    for budget in (distinct_prefixes(groups), 8192):
+        assert distance(gradient_of(trainer, groups, budget), gradients(model)) < 1e-4
 
 
 def plain_model(path):

@@ -11,6 +11,7 @@ from tests.learner.reference import (
     plain_backward,
     plain_model,
     random_groups,
+    random_trees,
 )
 
 LAYERS, EXPERTS, CHOSEN, COEF = 2, 4, 2, 0.7
@@ -22,11 +23,12 @@ def segments_of(groups):
 
 
 def routed_groups():
-    """Most prompts have equal experts in their group. Some segments have few rows, or none."""
-    groups = random_groups()
+    """Most equal prefixes have equal experts, to some depth. Some segments have few, or none."""
+    groups = random_groups() + random_trees(segments=3)
     for number, part in enumerate(segments_of(groups)):
         ids = np.frombuffer(part.token_ids, "<i4")[:-1]
-        seeds = [(int(token), place, number % 7 == 0) for place, token in enumerate(ids)]
+        differs_from = 0 if number % 7 == 0 else number if number % 2 else len(ids)
+        seeds = [(int(token), place, place >= differs_from) for place, token in enumerate(ids)]
         scores = np.stack([np.random.default_rng(s).random((LAYERS, EXPERTS)) for s in seeds])
         rows = scores.argsort()[..., :CHOSEN].astype("u1")[: -2 if number % 5 == 3 else None]
         part.routing = None if number == 6 else Routing(LAYERS, CHOSEN, 1, rows.tobytes())

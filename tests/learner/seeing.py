@@ -63,6 +63,17 @@ def logged(path, groups=GROUPS):
     return [group(list(map(episode, each)), range(len(each))) for each in groups]
 
 
+def branching(path, seed):
+    """Two episodes, whose segments each add a turn to an earlier one. Only its image may differ."""
+    random, images = np.random.default_rng(seed), [WIDE, OTHER_WIDE, TALL]
+    histories = [[("user {} colour", [WIDE], "red blue")]]
+    for _ in range(7):
+        earlier = histories[random.integers(len(histories))]
+        histories.append([*earlier, ("tool {} again", [images[random.integers(3)]], "green red")])
+    segments = [each.segments[0] for each in logged(path, [histories])[0].trajectories]
+    return [group([segments[::2], segments[1::2]], [0, 1])]
+
+
 def plain_logprobs(model, path, part, temperature=TEMPERATURE):
     """Of a segment's sampled tokens. The processor is given its whole text, as a user would."""
     own = Processor(str(path))._own
@@ -86,8 +97,8 @@ def plain_gradient(path, groups):
         rewards = np.array([trajectory.reward for trajectory in each.trajectories])
         advantages = (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-6)
         for trajectory, advantage in zip(each.trajectories, advantages, strict=True):
-            logp = plain_logprobs(model, path, trajectory.segments[0])
-            terms.append(-(logp + 2.5).exp() * advantage)
+            for part in trajectory.segments:
+                terms.append(-(plain_logprobs(model, path, part) + 2.5).exp() * advantage)
     torch.cat(terms).mean().backward()
     return {
         name: torch.zeros_like(each) if each.grad is None else each.grad

@@ -1,12 +1,15 @@
 import numpy as np
 import pytest
+import torch
 
+from benchmarks.learner_step import REWRITES, distinct_prefixes, rewritten
 from rollstream.learner.advantages import advantages
-from rollstream.learner.batch import is_usable, pack_share, prepare, stale_metrics
+from rollstream.learner.batch import is_usable, pack_share, prepare, prepare_supervised, stale_metrics
+from rollstream.learner.model.policy import layout_of
 from rollstream.learner.packing import ATTENTION_BUDGETS
 from rollstream.schemas.config.learner import LearnerConfig
 from rollstream.schemas.messages import NOT_SAMPLED
-from tests.learner.reference import VERSION, group, random_groups, segment
+from tests.learner.reference import VERSION, group, random_groups, random_trees, segment
 
 
 def sampled_at(*versions):
@@ -72,17 +75,74 @@ def test_prompt_is_stored_once_and_repeated_only_where_the_group_is_split():
 
 def test_many_replies_to_a_long_prompt_do_not_outgrow_attention():
     groups = [group([[segment([2] * 89, [3, 3])] for _ in range(16)], range(16))]
-    sizes = [len(micro.gather) for micro in micro_batches(groups, pack_tokens=100)]
+    layouts = [layout_of(m, torch.device("cpu")) for m in micro_batches(groups, pack_tokens=100)]
+    sizes = [len(piece.gather) for layout in layouts for piece in layout.pieces()]
     assert sum(sizes) == 16 * 90 and max(sizes) <= ATTENTION_BUDGETS * 100
+
+
+def test_groups_that_are_cheap_to_part_attend_in_one_piece():
+    groups = [group([[segment([n] * 40, [3, 3])] for _ in range(8)], range(8)) for n in range(9)]
+    micros = micro_batches(groups, pack_tokens=200)
+    assert sum(len(micro.token_ids) for micro in micros) == 9 * 48
+    assert max(len(micro.gather) for micro in micros) <= ATTENTION_BUDGETS * 200
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_prefix_is_stored_once_and_each_target_follows_its_own_context(seed):
+    groups = random_trees(seed)
+    [micro] = micro_batches(groups)
+    assert len(micro.token_ids) == distinct_prefixes(groups)
+    previous = layout_of(micro, torch.device("cpu")).previous.tolist()
+
+    def context(place):
+        return [*context(previous[place]), micro.token_ids[place]] if place >= 0 else []
+
+    expected, read = [], 0
+    for part in (s for each in groups for made in each.trajectories for s in made.segments):
+        ids = np.frombuffer(part.token_ids, "<i4").tolist()
+        expected += [ids[: end + 1] for end in range(part.start, len(ids))]
+        read += len(ids) - 1
+    pairs = zip(micro.predictors, micro.targets, strict=True)
+    assert sorted([*context(place), target] for place, target in pairs) == sorted(expected)
+    assert micro.uses().sum() == read
+
+
+@pytest.mark.parametrize("turns", [12, 30])
+@pytest.mark.parametrize("rewrite", REWRITES)
+def test_rewritten_history_is_read_about_once_while_a_groups_tree_fits(rewrite, turns):
+    groups = list(rewritten(rewrite, turns, vocabulary=1000))
+    tree = max(distinct_prefixes([each]) for each in groups)
+    for budget in (tree, tree * 4 // 3, tree * 5 // 3, 2 * tree):
+        batch = prepare(groups, 0, LearnerConfig(pack_tokens=budget), 1, True)
+        assert batch.metrics["processed_tokens"] <= 1.2 * distinct_prefixes(groups)
+
+
+@pytest.mark.parametrize(("alike", "spans"), [(3, [24, 20]), (15, [24, 20]), (16, [24, 4])])
+def test_replies_share_no_few_tokens_that_are_equal_by_chance(alike, spans):
+    replies = [[3] * alike + [n] * (21 - alike) for n in (4, 5)]
+    [micro] = micro_batches([group([[segment([2] * 4, each)] for each in replies], [0, 1])])
+    assert micro.spans == spans
+
+
+def test_groups_and_supervised_examples_share_a_system_prompt():
+    examples = [segment([2] * 30 + [n], [3, 3]) for n in range(4)]
+    supervised = prepare_supervised(examples, LearnerConfig(), 1, True)
+    [micro] = micro_batches([group([[each]], [1.0]) for each in examples])
+    assert len(micro.token_ids) == supervised.metrics["processed_tokens"] == 30 + 4 * 2
+
+
+def test_equal_replies_do_not_outgrow_the_head():
+    groups = [group([[segment([2], [3] * 40)]] * 8, range(8))]
+    assert [len(micro.targets) for micro in micro_batches(groups, pack_tokens=100)] == [80] * 4
 
 
 def test_each_stored_token_is_one_query_and_attends_to_its_whole_sequence():
     replies = [[4, 5, 6], [7], [8, 9]]
     (micro,) = micro_batches([group([[segment([2, 3], r)] for r in replies], [0, 1, 2])])
-    assert micro.token_ids.tolist() == [2, 3, 4, 5, 8]
-    assert micro.position_ids.tolist() == [0, 1, 2, 3, 2]
-    assert (micro.spans, micro.lengths) == ([4, 1], [4, 3])
-    assert micro.token_ids[micro.gather].tolist() == [2, 3, 4, 5, 2, 3, 8]
+    assert micro.token_ids.tolist() == [2, 3, 8, 4, 5]
+    assert micro.position_ids.tolist() == [0, 1, 2, 2, 3]
+    assert (micro.spans, micro.lengths) == ([3, 2], [3, 4])
+    assert micro.token_ids[micro.gather].tolist() == [2, 3, 8, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 64])

@@ -106,9 +106,19 @@ def with_routing(ids, layers=2, per_token=2):
 def test_a_prompt_is_shared_only_with_equal_experts():
     groups = [group([[with_routing(ids)] for ids in ([0, 1], [2, 3], [0, 1])], [0, 1, 2])]
     [[micro]] = list(map(pack_share, prepare(groups, VERSION, LearnerConfig(), 1, True).plans))
-    assert micro.token_ids.tolist() == [2, 3, 4, 4, 2, 3, 4]
-    assert micro.routing[:, 0, 0].tolist() == [0, 0, 0, 0, 2, 2, 2]
-    assert micro.uses().tolist() == [2, 2, 1, 1, 1, 1, 1]
+    assert micro.token_ids.tolist() == [2, 3, 4, 2, 3, 4, 4]
+    assert micro.routing[:, 0, 0].tolist() == [2, 2, 2, 0, 0, 0, 0]
+    assert micro.uses().tolist() == [1, 1, 1, 2, 2, 1, 1]
+
+
+def test_turns_share_tokens_up_to_the_first_with_other_experts_or_none():
+    turns = [segment([2, 3, 4, 5], [6]) for _ in range(3)]
+    for part, experts in zip(turns, ([1, 1, 1, 1], [1, 1, 1, 0], [1, 1]), strict=True):
+        part.routing = Routing(1, 1, 1, bytes(experts))
+    [micro] = pack_share(prepare([group([turns], [1])], VERSION, LearnerConfig(), 1, True).plans[0])
+    assert micro.token_ids.tolist() == [2, 3, 4, 5, 5, 4, 5]
+    assert micro.routing[:, 0, 0].tolist() == [1, 1, 1, 1, 0, -1, -1]
+    assert micro.uses().tolist() == [3, 3, 2, 1, 1, 1, 1]
 
 
 def test_records_that_no_router_could_have_made_are_not_replayed(moe):

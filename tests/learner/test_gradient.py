@@ -10,6 +10,7 @@ from rollstream.learner.trainer import Trainer
 from rollstream.schemas.errors import InputError
 from tests.learner.models import write_model
 from tests.learner.reference import (
+    assert_trees_train_as_sequences_alone,
     config_for,
     distance,
     gradient_of,
@@ -55,6 +56,14 @@ def test_packed_architecture_has_its_own_gradient(tmp_path, monkeypatch, kind):
     assert distance(gradient_of(trainer, GROUPS), plain_gradient(tmp_path, GROUPS)) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("seed", "kind"), list(enumerate(["llama", "qwen2", "mistral", "gemma2", "gpt_oss", "lfm2"]))
+)
+def test_a_tree_of_prefixes_trains_as_its_sequences_alone(tmp_path, seed, kind):
+    config = config_for(write_model(tmp_path, kind), activation_checkpointing=seed % 2 == 0)
+    assert_trees_train_as_sequences_alone(Trainer(config), tmp_path, seed)
+
+
 def test_model_that_cannot_be_packed_trains_one_sequence_at_a_time(tmp_path, caplog):
     trainer = Trainer(config_for(write_model(tmp_path, "bloom")))
     assert not trainer.packs
@@ -84,11 +93,10 @@ def test_head_that_cannot_be_reproduced_is_refused(tiny_model, monkeypatch):
 def test_packed_sequences_do_not_see_each_other(tmp_path):
     trainer = Trainer(config_for(write_model(tmp_path, "llama")))
     a, b, c = (group([[segment([n, 4], [5, n, 7])]], [1.0]) for n in (2, 3, 9))
-    alone, *behind = (
-        trainer.policy(share_of(trainer, groups)[0], 1.0)[0][-3:]
-        for groups in ([b], [a, b], [c, b])
-    )
-    for logp in behind:
+    alone, _ = trainer.policy(share_of(trainer, [b])[0], 1.0)
+    for neighbour in (a, c):
+        [micro] = share_of(trainer, [neighbour, b])
+        logp = trainer.policy(micro, 1.0)[0][micro.episodes == 1]
         torch.testing.assert_close(logp, alone, rtol=0, atol=1e-5)
 
 

@@ -16,6 +16,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from rollstream.common.media import decoded
 from rollstream.common.vision import Processor, expanded
+from rollstream.learner import packing
 from rollstream.learner.batch import pack_share, prepare, prepare_supervised
 from rollstream.learner.trainer import Trainer
 from rollstream.pipeline.sources import to_rows
@@ -29,6 +30,7 @@ from tests.learner.seeing import (
     GROUPS,
     TALL,
     WIDE,
+    branching,
     gradient_of,
     logged,
     plain_gradient,
@@ -58,8 +60,8 @@ def test_the_gradient_is_the_models_own_however_the_batch_is_packed(vision_model
     assert trainer.packs
     gradient, [micro] = gradient_of(trainer, groups)
     assert distance(gradient, expected) < 1e-4
-    # One for the first group, two for the second, and the last one's two shared and two own.
-    assert len(micro.media) == 7
+    # Two for the first two groups together, and the last one's two shared and two own.
+    assert len(micro.media) == 6
 
     trainer.configure(seeing_config(path, pack_tokens=20))
     gradient, micros = gradient_of(trainer, groups)
@@ -67,6 +69,20 @@ def test_the_gradient_is_the_models_own_however_the_batch_is_packed(vision_model
     trainer.policy.set_packing(False)
     trainer.packs = False
     assert distance(gradient_of(trainer, groups)[0], expected) < 1e-4
+
+
+@pytest.mark.parametrize(("seed", "family"), list(enumerate(FAMILIES)))
+def test_a_tree_with_images_trains_as_its_sequences_alone(vision_model, monkeypatch, seed, family):
+    path = vision_model(family)
+    trainer, groups = Trainer(seeing_config(path, train_tower=True)), branching(path, seed)
+    expected = plain_gradient(path, groups)
+    segments = [part for each in groups[0].trajectories for part in each.segments]
+    histories = {tuple(image.hash for image in part.media) for part in segments}
+    for most_keys in (8192, 64):
+        monkeypatch.setattr(packing, "ATTENTION_BUDGETS", most_keys / 8192)
+        gradient, [micro] = gradient_of(trainer, groups)
+        assert distance(gradient, expected) < 1e-4
+        assert len(micro.media) == len(histories) and len(micro.gather) > 64
 
 
 def test_an_image_after_the_last_token_in_the_loss_is_left_out(vision_model):
@@ -101,6 +117,7 @@ def test_the_export_has_the_trained_weights_and_loads_with_its_processor(
         plain_logprobs(model, tmp_path / "llava", t.segments[0]) for t in groups[0].trajectories
     ]
     ours, _ = trainer.policy(micro, trainer._config.rollout.temperature)
+    ours = ours[micro.episodes.argsort(kind="stable")]
     torch.testing.assert_close(ours.double(), torch.cat(expected), atol=1e-4, rtol=0)
     messages = [{"role": "user", "content": [{"type": "image", "image": decoded(WIDE)}]}]
     processor = AutoProcessor.from_pretrained(tmp_path / "llava")

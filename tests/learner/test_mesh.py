@@ -11,7 +11,16 @@ from rollstream.learner.model.weights import gathered
 from rollstream.learner.trainer import Trainer
 from tests.learner import four_ranks, seeing
 from tests.learner.formulas import GROUPS
-from tests.learner.four_ranks import ALGORITHMS, FAMILIES, MESHES, MODELS, REFUSED, RELAY, two_steps
+from tests.learner.four_ranks import (
+    ALGORITHMS,
+    FAMILIES,
+    MESHES,
+    MODELS,
+    REFUSED,
+    RELAY,
+    TREES,
+    two_steps,
+)
 from tests.learner.reference import (
     config_for,
     distance,
@@ -87,6 +96,13 @@ def test_each_machine_holds_one_whole_copy_between_its_ranks(seen, expected, siz
 @pytest.mark.parametrize("name", FAMILIES)
 def test_other_architectures_give_the_plain_gradient(folder, seen, name):
     assert distance(seen[0][name], plain_gradient(folder / name, GROUPS)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("case", "name"), [("tree in pieces", "gpt_oss"), ("hybrid trees", "hybrid")]
+)
+def test_context_ranks_give_a_tree_the_plain_gradient(folder, seen, case, name):
+    assert distance(seen[0][case], plain_gradient(folder / name, TREES)) < 1e-4
 
 
 def test_fewer_tokens_than_context_ranks_give_the_plain_gradient(folder, seen):

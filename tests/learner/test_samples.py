@@ -35,5 +35,5 @@ def test_equal_ids_share_a_prefix_only_with_equal_images():
     segments[2].media.append(Media("from a tool", 4, 2))
     logged = decode(encode(group([[each] for each in segments], [0, 1, 2])), Group)
     [[micro]] = list(map(pack_share, prepare([logged], VERSION, LearnerConfig(), 1, True).plans))
-    assert micro.token_ids.tolist() == [2, 9, 9, 4, 8, 8, 4, 8, 8, 2, 9, 9, 4, 8, 8]
-    assert micro.media == [Media("a", 1, 2), Media("from a tool", 7, 2), Media("b", 10, 2)]
+    assert micro.token_ids.tolist() == [2, 9, 9, 4, 8, 8, 2, 9, 9, 4, 8, 8, 4, 8, 8]
+    assert micro.media == [Media("b", 1, 2), Media("a", 7, 2), Media("from a tool", 13, 2)]

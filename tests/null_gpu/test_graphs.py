@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 from benchmarks.null_gpu import driver
 from benchmarks.null_gpu.rehearsal import Rehearsal
 from rollstream.learner.model.head import Exclusions
-from rollstream.learner.packing import Masks, Update, pack
+from rollstream.learner.packing import Masks, pack
 from rollstream.tinker.operations import AdapterSpec
 from tests.support.graphs import counting_compiler
 
@@ -76,7 +76,7 @@ def rehearse(model, settings=None, backend="inductor"):
     run = Rehearsal(model, 4, settings)
     first, *others = (run.micro_batch(*shape) for shape in SHAPES)
     graphs = run.step(first).graphs
-    later = run.step(*others, pack([], Update(episodes=1))).graphs
+    later = run.step(*others, pack([], run.update)).graphs
     one, two = (run.step(*(run.micro_batch(*SHAPES[1]) for _ in range(n))) for n in (1, 2))
     breaks = counters["graph_break"].total()
     launches, waits = two.launches - one.launches, two.syncs - one.syncs
@@ -98,6 +98,20 @@ def test_recomputed_layers_with_an_adapter_or_a_window_are_whole_graphs(null_gpu
     # The first layer's input needs no gradient, and the last layer has the window. The head is
     # recomputed too, so its forward pass has a graph that leaves the derivatives out.
     assert (seen.graphs, seen.later_graphs, seen.breaks, seen.waits) == (3 + 2, 0, 0, 0)
+
+
+def graphs_of_deep_trees():
+    torch.compile, _ = counting_compiler("eager")
+    run = Rehearsal(DENSE, 4)
+    shapes = [(4000, [50] * 20), (3000, [70] * 64), (7000, [9] * 5), SHAPES[1], SHAPES[0]]
+    return [
+        (usage.graphs, usage.syncs) for usage in (run.step(run.micro_batch(*s)) for s in shapes)
+    ]
+
+
+def test_trees_that_attend_in_pieces_share_their_graphs_and_add_no_wait(null_gpu):
+    first, second, third, _, plain = null_gpu(graphs_of_deep_trees)
+    assert first[0] and second == third == plain and plain[0] == 0
 
 
 def test_routers_replay_inside_their_layers_graph(null_gpu):

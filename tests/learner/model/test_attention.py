@@ -66,9 +66,9 @@ def test_kernel_matches_the_loop(window):
 
 
 def test_no_size_that_a_graph_reads_is_one_for_a_single_token():
-    token, nothing = np.array([5], np.int32), np.empty(0, np.int32)
+    token = np.array([5], np.int32)
     fields = dict.fromkeys(TOKEN_FIELDS, np.zeros(1, np.float32))
-    micro = pack([Sample(token, nothing, np.array([0]), token, fields)] * 3)
+    micro = pack([Sample(token, np.array([0]), token, fields, shared=n) for n in (0, 1, 1)])
     layout = layout_of(micro, torch.device("cpu"))
     assert len(micro.token_ids) == len(layout.gather) == layout.longest_span == 2
     assert micro.predictors.tolist() == [0, 0, 0]

@@ -14,13 +14,17 @@ from rollstream.learner.model import attention
 from rollstream.learner.trainer import Trainer
 from tests.learner.models import write_model
 from tests.learner.reference import (
+    assert_trees_train_as_sequences_alone,
     config_for,
     distance,
     gradient_of,
+    gradients,
     group,
     plain_gradient,
     random_groups,
+    random_trees,
     segment,
+    tree_in_pieces,
 )
 from tests.learner.test_gradient import saved_for_backward
 from tests.support import families
@@ -46,6 +50,16 @@ def test_packed_gradient_is_that_of_each_sequence_alone(tmp_path, family):
         trainer = Trainer(config_for(folder, **options))
         assert trainer.packs
         assert distance(gradient_of(trainer, groups), expected) < 1e-4
+    assert_trees_train_as_sequences_alone(trainer, folder)
+
+
+def test_the_kernels_take_a_large_tree_in_pieces(tmp_path):
+    trainer, groups = Trainer(config_for(write_family("qwen3_5", tmp_path))), random_trees(0, 7)
+    share = tree_in_pieces(trainer, groups)
+    with plain_kernels() as calls:
+        trainer.forward_backward(share)
+    assert distance(gradients(trainer.policy.model), plain_gradient(tmp_path, groups)) < 1e-4
+    assert max(bounds[-1][1] for bounds in calls) <= share[0].update.most_keys
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])

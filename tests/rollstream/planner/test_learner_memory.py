@@ -13,7 +13,7 @@ from benchmarks.memory import saved_activations, sequences
 from rollstream.common.model_files import shape_of
 from rollstream.learner.model import head
 from rollstream.learner.model.policy import Policy
-from rollstream.learner.packing import pack
+from rollstream.learner.packing import ATTENTION_BUDGETS, Update, pack
 from rollstream.planner import memory as learner_memory
 from rollstream.schemas.config import Config, ModelConfig, with_settings
 from rollstream.schemas.config.learner import LearnerConfig
@@ -23,6 +23,8 @@ SHORT_PROMPTS = sequences(32, [1020] * 8)
 SHARED_PROMPT = sequences(3500, [586, 587] * 4)
 # It has the most keys that packing allows, and nearly the most targets too.
 LARGE_GROUP = sequences(792, [231] * 32)
+# Its whole sequences have 32 budgets of tokens.
+DEEP_TREE = sequences(4096, [64] * 64)
 ONE_LONG_SEQUENCE = sequences(768, [32000])
 
 
@@ -41,7 +43,7 @@ def config_with(**learner):
 
 
 def longest(pieces):
-    return max(len(piece.prefix) + len(piece.suffix) for piece in pieces)
+    return max(len(piece.token_ids) for piece in pieces)
 
 
 class PeakBytes(TorchDispatchMode):
@@ -118,7 +120,9 @@ def test_saved_activations_are_estimated_closely_and_not_too_low(name, pieces):
 
 @pytest.mark.parametrize("name", ["qwen3-0.6b", "qwen3-8b"])
 @pytest.mark.parametrize("checkpointing", [False, 4, True])
-@pytest.mark.parametrize("pieces", [LARGE_GROUP, ONE_LONG_SEQUENCE], ids=["shared", "long"])
+@pytest.mark.parametrize(
+    "pieces", [LARGE_GROUP, DEEP_TREE, ONE_LONG_SEQUENCE], ids=["shared", "deep", "long"]
+)
 def test_the_peak_of_a_forward_and_backward_pass_is_estimated(name, checkpointing, pieces):
     fields = few_layers(name)
     policy = Policy(on_meta(fields))
@@ -129,8 +133,9 @@ def test_the_peak_of_a_forward_and_backward_pass_is_estimated(name, checkpointin
     for parameter in policy.parameters():
         parameter.grad = torch.zeros_like(parameter)
     weights = [each for parameter in policy.parameters() for each in (parameter, parameter.grad)]
+    update = Update(most_keys=ATTENTION_BUDGETS * config.learner.pack_tokens)
     with PeakBytes([*weights, *policy.buffers()]) as counted:
-        policy(pack(pieces), 1.0)[0].sum().backward()
+        policy(pack(pieces, update), 1.0)[0].sum().backward()
     parts = learner_memory.in_step(config, shape_of(fields), longest(pieces))
     estimate = parts["activations"] + parts["head and backward pass"]
     assert 0.98 < estimate / counted.peak < 1.4
