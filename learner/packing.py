@@ -188,6 +188,8 @@ class Sizes:
         self._added, self._whole, self._targets = (
             [0, *accumulate(each)] for each in (added, lengths, targets)
         )
+        self.distinct = self._added[-1]
+        """The tokens of the whole tree."""
 
     def runs(self, budget: int, cheap_cut: float) -> list[slice]:
         """Fills micro-batches in turn. Where it can, each ends at a cut as cheap as this."""
@@ -228,15 +230,7 @@ def divide(
     All ranks get equally many micro-batches. They are as few as the budget allows and of even size,
     unless keeping trees whole saves time.
     """
-    choices = [
-        _even_runs(sizes, budget, math.inf, ranks),
-        _even_runs(sizes, budget, CHEAP_CUT, ranks),
-        sizes.runs(budget, CHEAP_CUT),
-    ]
-    # Ranks wait for each other in every micro-batch, so those of like size run side by side.
-    choices = [sorted(runs, key=sizes.load, reverse=True) for runs in choices]
-    times = [sum(map(sizes.load, runs[::ranks])) for runs in choices]
-    runs = next(c for c, t in zip(choices, times, strict=True) if t <= EVENNESS_WORTH * min(times))
+    runs = _quickest_runs(sizes, budget, ranks)
     runs += [slice(0)] * (-len(runs) % ranks)
     seen = [episode for run in runs for episode in set(episodes[run])]
     update = update._replace(
@@ -245,6 +239,17 @@ def divide(
         most_keys=ATTENTION_BUDGETS * budget,
     )
     return [runs[rank::ranks] for rank in range(ranks)], update
+
+
+def _quickest_runs(sizes: Sizes, budget: int, ranks: int) -> list[slice]:
+    """Ranks wait for each other in every micro-batch, so those of like size come side by side."""
+    choices = [_even_runs(sizes, budget, math.inf, ranks)]
+    if sum(map(sizes.load, choices[0])) > EVENNESS_WORTH * sizes.distinct:
+        choices += [_even_runs(sizes, budget, CHEAP_CUT, ranks), sizes.runs(budget, CHEAP_CUT)]
+    choices = [sorted(runs, key=sizes.load, reverse=True) for runs in choices]
+    times = [sum(map(sizes.load, runs[::ranks])) for runs in choices]
+    allowed = EVENNESS_WORTH * min(times)
+    return next(runs for runs, time in zip(choices, times, strict=True) if time <= allowed)
 
 
 def _even_runs(sizes: Sizes, budget: int, cheap_cut: float, ranks: int) -> list[slice]:

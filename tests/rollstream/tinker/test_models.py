@@ -104,3 +104,16 @@ def test_each_target_counts_against_the_budget_of_a_micro_batch():
     wide = tinker.Datum(packed("i", [2, 3]), packed("i", [4] * 8), {}, trailing_shape=[4])
     [share] = share_out([wide] * 4, budget=16, shares=1)
     assert [len(micro.targets) for micro in pack_share(share)] == [16, 16]
+
+
+def test_data_that_share_prefixes_get_their_own_logprobs_in_the_order_of_the_request(tiny_model):
+    trainer = Trainer(config_for(tiny_model, lora_rank=4), frozen=True)
+    model, trunk = plain_model(tiny_model), [2, 3, 4, 5] * 5
+    rows = [[*trunk, 6, 7], [9, 8], [*trunk, 9, 2, 3], trunk, [*trunk, 6, 8], [*trunk, 6, 7]]
+    data = [tinker.Datum(packed("i", row[:-1]), packed("i", row[1:]), {}) for row in rows]
+    [plans] = share_out(data, budget=8192, shares=1)
+    assert [len(micro.token_ids) for micro in pack_share(plans)] == [20 + 1 + 2 + 1]
+    for row, scores in zip(rows, score(None, tiny_model, 0, plans, trainer), strict=True):
+        table = model(torch.tensor([row[:-1]])).logits[0].log_softmax(-1)
+        expected = table[range(len(row) - 1), row[1:]].tolist()
+        assert np.frombuffer(scores.logprobs, "<f4") == pytest.approx(expected, abs=1e-4)
