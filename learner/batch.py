@@ -44,11 +44,6 @@ class Selection(NamedTuple):
     targets: Ints | None = None
     """One for each offset, if they are not the segment's own tokens there."""
 
-    @property
-    def length(self) -> int:
-        """How many of the segment's tokens the model reads."""
-        return self.segment.start + int(self.offsets[-1])
-
 
 class MicroBatchPlan(NamedTuple):
     """The selections that a rank is to pack into one micro-batch."""
@@ -56,6 +51,8 @@ class MicroBatchPlan(NamedTuple):
     selections: Sequence[Selection]
     shared: Sequence[int]
     """How many tokens each shares with the one before it."""
+    stored: int
+    """How many tokens the model reads for them all."""
     update: Update
 
 
@@ -64,19 +61,20 @@ def assign(
 ) -> list[list[MicroBatchPlan]]:
     """Orders the selections by prefix, and divides them among the ranks and into micro-batches."""
     parts = Counter(each.episode for each in selections)
-    lengths = [each.length for each in selections]
+    lengths = [each.segment.start + each.offsets.item(-1) for each in selections]
     order, shared = depth_first(
         [each.segment for each in selections],
         lengths,
         are_whole=[parts[each.episode] == 1 for each in selections],
     )
-    selections = [selections[i] for i in order]
-    sizes = Sizes([lengths[i] for i in order], shared, [len(each.offsets) for each in selections])
+    selections, lengths = [selections[i] for i in order], [lengths[i] for i in order]
+    sizes = Sizes(lengths, shared, [len(each.offsets) for each in selections])
     runs, update = divide(sizes, [each.episode for each in selections], update, budget, ranks)
 
     def plan(run: slice) -> MicroBatchPlan:
         # The sequence before the first one lies in another micro-batch.
-        return MicroBatchPlan(selections[run], shared[run] and [0, *shared[run][1:]], update)
+        within = [0, *shared[run][1:]] if selections[run] else []
+        return MicroBatchPlan(selections[run], within, sum(lengths[run]) - sum(within), update)
 
     return [list(map(plan, share)) for share in runs]
 
@@ -212,8 +210,7 @@ def _weighted(by_group: list[list[Selection]], normalize_by: str | int) -> list[
 
 
 def _processed(shares: list[list[MicroBatchPlan]]) -> int:
-    micros = (micro for share in shares for micro in share)
-    return sum(sum(each.length for each in m.selections) - sum(m.shared) for m in micros)
+    return sum(micro.stored for share in shares for micro in share)
 
 
 def _truncated(group: Group) -> NDArray[np.bool_]:

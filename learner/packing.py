@@ -207,14 +207,13 @@ class Sizes:
         return self._shared[start] + self._added[end] - self._added[start]
 
     def _end(self, start: int, budget: int, cheap_cut: float) -> int:
-        def furthest(sums: list[int], room: int) -> int:
-            return max(bisect_right(sums, sums[start] + room) - 1, start + 1)
-
-        full = min(
-            furthest(self._added, budget - self._shared[start]), furthest(self._targets, budget)
-        )
-        in_one_piece = min(full, furthest(self._whole, ATTENTION_BUDGETS * budget))
-        if in_one_piece == len(self._shared):
+        by_tokens = bisect_right(self._added, self._added[start] + budget - self._shared[start])
+        by_targets = bisect_right(self._targets, self._targets[start] + budget)
+        by_keys = bisect_right(self._whole, self._whole[start] + ATTENTION_BUDGETS * budget)
+        # A sequence over the budget trains alone.
+        full = max(min(by_tokens, by_targets) - 1, start + 1)
+        in_one_piece = max(min(full, by_keys - 1), start + 1)
+        if in_one_piece == len(self._shared) or cheap_cut == math.inf:
             return in_one_piece
         for end in chain(range(in_one_piece, start, -1), range(in_one_piece + 1, full)):
             if self._shared[end] <= cheap_cut * self._stored(start, end):

@@ -4,7 +4,13 @@ import torch
 
 from benchmarks.learner_step import REWRITES, distinct_prefixes, rewritten
 from rollstream.learner.advantages import advantages
-from rollstream.learner.batch import is_usable, pack_share, prepare, prepare_supervised, stale_metrics
+from rollstream.learner.batch import (
+    is_usable,
+    pack_share,
+    prepare,
+    prepare_supervised,
+    stale_metrics,
+)
 from rollstream.learner.model.policy import layout_of
 from rollstream.learner.packing import ATTENTION_BUDGETS
 from rollstream.schemas.config.learner import LearnerConfig

@@ -18,13 +18,15 @@ from rollstream.launch.planning import plan
 from rollstream.launch.tinker import for_serving
 from rollstream.learner.batch import pack_share
 from rollstream.learner.model.lora import HEAD
+from rollstream.learner.trainer import Trainer
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.messages import packed
 from rollstream.tinker import operations as tinker
-from rollstream.tinker.adapters import ClientAdapters, share_out
+from rollstream.tinker.adapters import ClientAdapters, score, share_out
 from rollstream.workers.learner.service import LearnerService
 from tests.learner.models import write_model
+from tests.learner.reference import config_for, plain_model
 from tests.rollstream.tinker import client_ranks
 from tests.support.manual import ROOT
 from tests.support.tinker_api import TinkerServer
