@@ -1,6 +1,6 @@
 """Random faults over one training run of the tiny model, on real Redis.
 
-    python -m benchmarks.chaos [--faults 100] [--seed 0] [--lora] [--multi-turn] [--vllm EXECUTABLE]
+    python -m benchmarks.chaos [--faults 100] [--seed 0] [--lora] [--turns N] [--vllm EXECUTABLE]
 
 A fault's recovery time runs from the fault until the victim has been replaced and the run has made
 steps that need rollouts which were not yet admitted when it struck.
@@ -17,6 +17,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -29,7 +30,7 @@ from rollstream.launch.local_redis import live_url
 from rollstream.monitor.status import status_of
 from rollstream.state.jsonl import last_line
 from tests.support.receiver import over_gloo
-from tests.support.runs import Run, tiny_config
+from tests.support.runs import Run, read_jsonl, tiny_config
 from tests.support.tiny import write_copy_task, write_tiny_model
 
 RUN_AHEAD, LEASE, STALL_TIMEOUT = 1, 2, 3
@@ -42,11 +43,24 @@ FAULTS = (
     *(f"kill {role}" for role in ROLES),
 )
 EVAL_EVERY = 25
-# The reward goes to the second reply, after the first and an observation.
-TWO_TURNS = """
-async def workflow(episode, row):
-    reply = await episode.chat(episode.prompt)
-    await episode.chat([*episode.prompt, reply, {"role": "user", "content": "0"}])
+# A deterministic environment, which also notes each turn that a server really samples.
+EPISODE = """
+import asyncio, json, time
+
+async def workflow(episode, row, turns, tool_seconds):
+    ask, messages = episode._ask, episode.prompt
+
+    async def noting(*args):
+        completion = await ask(*args)
+        with open("sampled.jsonl", "a") as file:
+            noted = [time.time(), row.get("n"), episode._journal.episode, turn]
+            print(json.dumps(noted), file=file)
+        return completion
+
+    episode._ask = noting
+    for turn in range(turns):
+        messages += [await episode.chat(messages), {"role": "user", "content": "0"}]
+        await asyncio.sleep(tool_seconds)
 """
 
 
@@ -55,6 +69,8 @@ class Chaos:
         self.run = run
         self.config = load_config(run.config, run.overrides)
         self.random = random.Random(seed)
+        self.times: list[float] = []
+        """When each fault struck."""
         self.supervisor = run.start()
         run.wait(lambda: self.step() >= 3)
 
@@ -78,6 +94,7 @@ class Chaos:
         if moment:
             self._spin_until(self._in_update() if "update" in fault else self._in_checkpoint)
         began, step = time.monotonic(), self.step()
+        self.times.append(time.time())
         for pid in victims:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL if verb == "kill" else signal.SIGSTOP)
@@ -132,20 +149,37 @@ def write_config(folder: Path, args: argparse.Namespace) -> Path:
         learner["lora_rank"], inference["transport"] = 8, "disk"
         # The head is frozen and its logits are small, so only a low temperature can be decisive.
         rollout["temperature"] = 0.2
-    if args.multi_turn:
-        (folder / "turns.py").write_text(TWO_TURNS)
-        rollout["workflow"] = "turns.py:workflow"
+    data: dict[str, Any] = {"epochs": 1 + args.faults // 4}
     held_out = write_copy_task(folder / "held-out.jsonl", 20, seed=1)
+    if args.turns:
+        (folder / "turns.py").write_text(EPISODE)
+        kwargs = {"turns": args.turns, "tool_seconds": args.tool_seconds}
+        rollout |= {"workflow": "turns.py:workflow", "workflow_kwargs": kwargs, "group_size": 2}
+        learner |= {"groups_per_step": 4, "filter_zero_variance": False}
+        # Each task has a number of its own, and held-out ones have none.
+        numbered = (json.dumps({"prompt": "1", "answer": "1", "n": n}) for n in range(10_000))
+        (folder / "numbered.jsonl").write_text("\n".join(numbered))
+        data = {"train": [str(folder / "numbered.jsonl")]}
     return tiny_config(
         folder,
         write_tiny_model(folder / "model"),
         run={"lease": LEASE, "stall_timeout": STALL_TIMEOUT, "seed": args.seed},
-        data={"epochs": 1 + args.faults // 4, "eval": [str(held_out)]},
+        data=data | {"eval": [str(held_out)]},
         eval={"every": EVAL_EVERY, "exact": True},
         rollout=rollout,
         learner=learner,
         inference=inference,
     )
+
+
+def sampled_twice(log: Path, faults: list[float]) -> dict[str, float]:
+    """The turns that were sampled again, and how long before a fault they were first sampled."""
+    turns = [(at, tuple(turn)) for at, *turn in read_jsonl(log) if turn[0] is not None]
+    last = {turn: at for at, turn in turns}
+    lost = [at for at, turn in turns if at < last[turn]]
+    # A turn may be noted in the moment between the time of a fault and its signal.
+    before = [min((each - at for each in faults if each > at - 0.1), default=inf) for at in lost]
+    return {"of": len(last), "count": len(lost), "most_seconds_before": max(before, default=0)}
 
 
 def measure(config: Path, faults: list[str], seed: int, steps: int) -> dict[str, Any]:
@@ -173,6 +207,7 @@ def measure(config: Path, faults: list[str], seed: int, steps: int) -> dict[str,
         "evaluations_doubled": len(evaluated) - len(set(evaluated)),
         "audit": audit,
         "replies_per_trained_task": sorted(set(replies.values())),
+        "turns_sampled_twice": sampled_twice(config.with_name("sampled.jsonl"), chaos.times),
         "processes_left_behind": left_behind,
         "recovery_seconds": {
             fault: {
@@ -192,10 +227,13 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=600, help="the fewest to train")
     parser.add_argument("--lr", type=float, default=2e-4, help="low, to learn through most faults")
     parser.add_argument("--lora", action="store_true", help="train an adapter")
-    parser.add_argument("--multi-turn", action="store_true", help="play episodes of two turns")
+    parser.add_argument("--turns", type=int, help="play episodes of so many turns")
+    parser.add_argument("--tool-seconds", type=float, default=0.08, help="after each of those")
     parser.add_argument("--vllm", help="a CPU build, to use in place of the embedded server")
     args = parser.parse_args()
-    plan = [FAULTS[index % len(FAULTS)] for index in range(args.faults)]
+    # A file that is cut takes its turns along, however old they are.
+    kinds = [each for each in FAULTS if not (args.turns and each == "cut redis")]
+    plan = [kinds[index % len(kinds)] for index in range(args.faults)]
     random.Random(args.seed).shuffle(plan)
     with tempfile.TemporaryDirectory() as scratch:
         result = measure(write_config(Path(scratch), args), plan, args.seed, args.steps)

@@ -16,6 +16,8 @@ from rollstream.schemas.messages import decode, encode
 
 # A task that has crashed so many workers, each time without getting further, starts from nothing.
 MOST_CRASHES = len(ROOM_NEEDED)
+# Seconds between two saves of the journals. A crash loses the turns of about that long.
+SAVE_INTERVAL = 0.25
 
 
 class _Stored(Struct, array_like=True):
@@ -35,6 +37,8 @@ def decode_records(stored: Mapping[Key, bytes]) -> dict[Key, Record]:
     """A record that cannot be read is left out, and so is sampled again."""
     records = {}
     for key, data in stored.items():
+        if not data:
+            continue
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             found: _Stored = decode(data, _Stored)
             if isinstance(found.record, EpisodeRecord) and found.record.trajectory:

@@ -88,7 +88,7 @@ class TokenClient:
 
     async def generate_ids(
         self,
-        token_ids: list[int],
+        token_ids: Sequence[int],
         sampling: Sampling,
         affinity: str,
         frozen: FrozenWeights | None = None,
@@ -114,7 +114,7 @@ class TokenClient:
                 done = len(completion.token_ids)
                 seed = sampling.seed and derive_seed(sampling.seed, index, done)
                 rest = replace(sampling, max_tokens=budget - done, seed=seed, n=1)
-                [more] = await ask(token_ids + completion.token_ids, rest)
+                [more] = await ask([*token_ids, *completion.token_ids], rest)
                 completion.extend(more)
             if completion.finish_reason == "abort":
                 completion.finish_reason = "length"
@@ -138,7 +138,7 @@ class TokenClient:
 
     async def _ask(
         self,
-        prompt: list[int],
+        prompt: Sequence[int],
         sampling: Sampling,
         affinity: str,
         frozen: FrozenWeights | None,
@@ -182,7 +182,7 @@ class TokenClient:
     async def _post(
         self,
         server: Server,
-        prompt: list[int],
+        prompt: Sequence[int],
         sampling: Sampling,
         frozen: FrozenWeights | None,
         images: Sequence[Attachment],
@@ -253,7 +253,7 @@ class InferenceClient(TokenClient):
         self.chat = chat
 
     async def upload(
-        self, token_ids: list[int], affinity: str, images: Sequence[Attachment]
+        self, token_ids: Sequence[int], affinity: str, images: Sequence[Attachment]
     ) -> None:
         """Sends the images once, so that the requests that start together need only name them."""
         async with images[-1].uploading:
@@ -262,7 +262,7 @@ class InferenceClient(TokenClient):
 
     async def generate(
         self,
-        token_ids: list[int],
+        token_ids: Sequence[int],
         sampling: Sampling,
         affinity: str,
         images: Sequence[Attachment] = (),
@@ -271,7 +271,7 @@ class InferenceClient(TokenClient):
 
     async def generate_many(
         self,
-        token_ids: list[int],
+        token_ids: Sequence[int],
         sampling: Sampling,
         affinity: str,
         images: Sequence[Attachment] = (),

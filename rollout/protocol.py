@@ -10,6 +10,8 @@ from itertools import chain
 from typing import Any, Self
 
 import msgspec
+import numpy as np
+import orjson
 from msgspec import Struct
 
 from rollstream.common.media import Attachment, data_url
@@ -57,7 +59,7 @@ def derive_seed(*parts: object) -> int:
 
 def encode_request(
     model: str,
-    token_ids: list[int],
+    token_ids: Sequence[int],
     sampling: Sampling,
     salt: str,
     images: Sequence[Attachment] = (),
@@ -66,6 +68,10 @@ def encode_request(
     if sampling.stop:
         sampling = msgspec.structs.replace(sampling, detokenize=True)
     request: dict[str, Any] = {"model": model, "token_ids": token_ids, "cache_salt": salt}
+    if isinstance(token_ids, array):
+        # An episode sends its whole context for each turn, and this makes no object for an id.
+        ids = np.frombuffer(token_ids, np.int32)
+        request["token_ids"] = msgspec.Raw(orjson.dumps(ids, option=orjson.OPT_SERIALIZE_NUMPY))
     if images:
         request |= {"content_parts": list(map(_content_part, images)), "return_token_ids": True}
     return msgspec.json.encode(request | {"sampling_params": sampling})
@@ -284,9 +290,6 @@ def read_routing(file: bytes, tokens: int, is_aborted: bool) -> Routing:
 
     `tokens` counts the prompt and the reply. An aborted request may not have run them all.
     """
-    # Only here, since a worker for a dense model starts sooner without it.
-    import numpy as np
-
     try:
         ids = np.lib.format.read_array(io.BytesIO(file))
     except ValueError as error:

@@ -20,6 +20,7 @@ from rollstream.common import stats
 from rollstream.common.disk import flush_files
 from rollstream.common.media import save_images
 from rollstream.pipeline.blobs import detach
+from rollstream.pipeline.journal import MOST_CRASHES, SAVE_INTERVAL, decode_records, encode_record
 from rollstream.pipeline.sources import image_settings, read_rows
 from rollstream.pipeline.store import Store
 from rollstream.pipeline.tasks import (
@@ -29,6 +30,7 @@ from rollstream.pipeline.tasks import (
     room_needed,
 )
 from rollstream.processes.process import Heartbeat, background, join
+from rollstream.rollout.journal import Journal as TaskJournal
 from rollstream.rollout.rewards.function import takes_groups, warning_of_zeros
 from rollstream.rollout.rewards.passing import PassCriterion
 from rollstream.rollout.sampler import GroupSampler, failure_of, open_sampler
@@ -37,7 +39,7 @@ from rollstream.schemas.config import Config
 from rollstream.schemas.errors import TaskError
 from rollstream.schemas.messages import NOT_SAMPLED, Failure, Group, Label, Scoring, Task
 from rollstream.state.checkpoints import write_atomically
-from rollstream.state.evaluations import Journal, Result, drop_torn_line, place_in_series
+from rollstream.state.evaluations import Journal, Played, Result, drop_torn_line, place_in_series
 from rollstream.state.jsonl import append_lines, read_lines
 from rollstream.state.records import rollout_lines
 from rollstream.workers.sampling import ServerFollower, remote_scoring
@@ -79,6 +81,7 @@ class Evaluation:
     def __init__(self, config: Config, sampler: GroupSampler, journal: Journal, step: int) -> None:
         self.config, self.sampler, self.journal, self.step = config, sampler, journal, step
         sampler.compares_episodes = False
+        self._playing: dict[int, TaskJournal] = {}
         self.rows = list(
             read_rows(config.data.eval, config.data, images=image_settings(config.model))
         )
@@ -86,7 +89,7 @@ class Evaluation:
     async def run(self) -> list[Result]:
         """A result for each row, in order. What the journal already has is not done again."""
         journal, numbers = self.journal, range(len(self.rows))
-        async with background(Watchdog(self.config).run()):
+        async with background(Watchdog(self.config).run(), self._keep_saving()):
             # Rows that an evaluator died with come last and fewer at once, to find the cause.
             for lost in range(MAX_LOST_ATTEMPTS + 1):
                 todo = [n for n in numbers if journal.lost[n] == lost and n not in journal.results]
@@ -105,14 +108,29 @@ class Evaluation:
         for number in queue:
             task = Task(f"eval-{number}", self.rows[number])
             entry: Group | Failure
+            stored = self.journal.records.pop(number, {})
+            is_sound = self.journal.lost[number] < MOST_CRASHES
+            self._playing[number] = TaskJournal(decode_records(stored) if is_sound else {})
             try:
                 refuse_after_crashes(self.journal.lost[number])
                 self.journal.start(number)
-                entry = await self.sampler.roll_out(task)
+                entry = await self.sampler.roll_out(task, self._playing[number])
                 stats.add(entry.stats)
             except TaskError as error:
                 entry = failure_of(task, error)
+            del self._playing[number]
             self.journal.add(await self._result(number, entry))
+
+    async def _keep_saving(self) -> None:
+        while True:
+            await asyncio.sleep(SAVE_INTERVAL)
+            played = []
+            for number, task in self._playing.items():
+                if records := [(key, encode_record(each)) for key, each in task.unsaved.items()]:
+                    played.append(Played(number, records))
+                    task.unsaved.clear()
+            if played:
+                self.journal.add_played(played)
 
     async def _result(self, number: int, entry: Group | Failure) -> Result:
         result = Result(number, entry.row.source)

@@ -31,8 +31,6 @@ from rollstream.workers.sampling import remote_scoring
 
 # Few enough that workers which wake together each get a part of a newly admitted batch.
 CLAIM_AT_ONCE = 16
-# Seconds between two saves of the journals. A crash loses the turns of about that long.
-SAVE_INTERVAL = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +86,7 @@ class RolloutWorker:
 
     async def _keep_saving(self) -> None:
         while True:
-            await asyncio.sleep(SAVE_INTERVAL)
+            await asyncio.sleep(journals.SAVE_INTERVAL)
             await self._save(list(self._journals.values()))
 
     async def _save(self, tasks: list[tuple[Lease, Journal]]) -> None:

@@ -188,7 +188,7 @@ class Chat:
                 return ids[ids.index(closing) + 1 :]
         return ids
 
-    def check_placeholders(self, token_ids: list[int], images: int) -> None:
+    def check_placeholders(self, token_ids: Sequence[int], images: int) -> None:
         """Raises TaskError unless the prompt has exactly one placeholder token for each image."""
         if images and not self.placeholders:
             raise TaskError(

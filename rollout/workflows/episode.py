@@ -203,12 +203,12 @@ class Episode:
             )
             request = request_digest(ids, sampling, images)
             completion = self._journal.replay(request, images)
-            completion = completion or await self._ask(context.tolist(), sampling, images)
+            completion = completion or await self._ask(context, sampling, images)
             self._journal.add(request, completion, self.builder.add(ids, completion).routing)
         return completion, request
 
     async def _ask(
-        self, prompt: list[int], sampling: Sampling, images: list[Attachment]
+        self, prompt: Sequence[int], sampling: Sampling, images: list[Attachment]
     ) -> Completion:
         try:
             # Only at their start are a group's episodes likely to show the same images.

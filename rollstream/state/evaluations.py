@@ -10,7 +10,7 @@ the evaluations, so do other held-out rows or settings.
 import hashlib
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -21,6 +21,7 @@ import msgspec
 
 from rollstream.pipeline.spool import digest_of
 from rollstream.schemas.config import Config
+from rollstream.schemas.journal import Key
 from rollstream.schemas.messages import Row
 from rollstream.schemas.run_folder import RunFolder
 from rollstream.state import folder, migrations
@@ -36,6 +37,13 @@ _encode = msgspec.json.Encoder(order="sorted").encode
 
 class Started(msgspec.Struct, tag="started"):
     row: int
+
+
+class Played(msgspec.Struct, tag="played"):
+    """Further records of a row's episodes, as `pipeline/journal.py` encodes them."""
+
+    row: int
+    records: list[tuple[Key, bytes]]
 
 
 class Result(msgspec.Struct, tag="result"):
@@ -60,16 +68,24 @@ class Journal:
         self.results: dict[int, Result] = {}
         self.lost: Counter[int] = Counter()
         """For each row, how many evaluators died while they ran it."""
+        self.records: dict[int, dict[Key, bytes]] = defaultdict(dict)
+        """What those evaluators had played of the rows without a result."""
         drop_torn_line(path)
         written = path.read_bytes() if path.exists() else b""
-        for line in msgspec.json.Decoder(Started | Result).decode_lines(written):
+        for line in msgspec.json.Decoder(Started | Played | Result).decode_lines(written):
             if isinstance(line, Result):
                 self.results[line.row] = line
+                self.records.pop(line.row, None)
+            elif isinstance(line, Played):
+                self.records[line.row].update(line.records)
             else:
                 self.lost[line.row] += 1
 
     def start(self, row: int) -> None:
         append_lines(self.path, [Started(row)])
+
+    def add_played(self, played: list[Played]) -> None:
+        append_lines(self.path, played)
 
     def add(self, result: Result) -> None:
         append_lines(self.path, [result])

@@ -298,6 +298,14 @@ def test_the_time_to_a_reward_is_a_median_in_which_a_capped_run_is_the_slowest()
     assert verdict([40], [70, 80, 90]).endswith("/ vllm 2"), "one run is no verdict"
 
 
+def test_the_episode_benchmark_counts_waste_and_the_bytes_of_rewritten_history(run):
+    waste = json.loads(run(shown("python -m benchmarks.episodes waste"), "--tasks 8"))
+    assert waste["thrown_away"] == waste["of_episodes_that_raised"] == waste["wasted_tokens"]
+    assert waste["sampled_turns"] >= 8 * 7 * 20
+    costs = json.loads(run(shown("python -m benchmarks.episodes length"), "--elide --turns 20 60"))
+    assert costs["ratio"]["redis_bytes_per_token"] < 1.5
+
+
 def test_one_worker_has_4096_requests_in_flight_and_every_token_is_packed(run):
     result = json.loads(run(shown("python -m benchmarks.overhead"), "--only in-flight --steps 2"))
     assert result["in_flight"] == 4096

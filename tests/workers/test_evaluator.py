@@ -1,15 +1,22 @@
 """Held-out evaluation, when its process or the user's code goes wrong."""
 
+import asyncio
 import json
 import sys
 
 import psutil
+from msgspec.structs import replace
 
 from rollstream.processes.children import free_port
+from rollstream.processes.process import cancel
+from rollstream.rollout.sampler import GroupSampler
 from rollstream.schemas.config import Config, EvalConfig
-from rollstream.state.evaluations import Result
-from rollstream.workers.evaluator import figures, summarise
+from rollstream.schemas.config.rollout import DataConfig
+from rollstream.state.evaluations import Journal, Result
+from rollstream.workers.evaluator import Evaluation, figures, summarise
+from tests.rollout.episodes import END, Script, scripted, turns
 from tests.support.runs import read_jsonl
+from tests.support.waiting import until
 
 WORKFLOW = """
 import asyncio, os, pathlib, time
@@ -82,6 +89,31 @@ def test_only_the_evaluator_restarts_and_a_lost_evaluation_is_announced(tiny_run
     assert [each["step"] for each in run.evaluations()] == [0, last]
     saved = sorted(file.name for file in (run.folder / "eval").iterdir())
     assert saved == ["step-000000.jsonl", f"step-{last:06d}.jsonl"]
+
+
+async def test_a_new_evaluator_gets_the_turns_back_and_a_hang_is_scored(tmp_path):
+    (tmp_path / "held.jsonl").write_text('{"prompt": "Hi"}')
+    script, hangs_after = Script(f"Fine{END}"), 2
+
+    async def workflow(episode, row):
+        await turns(hangs_after)(episode, row)
+        await asyncio.Future()
+
+    def evaluation(rig):
+        config = replace(rig.config, data=DataConfig(eval=[str(tmp_path / "held.jsonl")]))
+        sampler = GroupSampler(rig.gateway, rig._score, config)
+        sampler.workflow = workflow
+        config = config.with_run(save_rollouts="off")
+        return Evaluation(config, sampler, Journal(tmp_path / "journal"), 0).run()
+
+    async with scripted(script) as rig:
+        first = asyncio.create_task(evaluation(rig))
+        await until(lambda: len(Journal(tmp_path / "journal").records[0]) == 2)
+        await cancel(first)
+    hangs_after = 3
+    async with scripted(script, episode_timeout=0.1) as rig:
+        [result] = await evaluation(rig)
+    assert (len(script.requests), result.rewards, result.reason) == (3, [0.25], "")
 
 
 def test_a_row_that_blocks_or_crashes_fails_alone(tiny_run, tmp_path):

@@ -55,7 +55,8 @@ def test_a_task_that_crashes_workers_is_set_aside_alone_and_can_be_requeued(tiny
     run = tiny_run(
         run={"lease": 1},
         data={"train": []},
-        rollout={"workflow": f"{tmp_path}/flow.py:tricky", "episode_timeout": 7, "workers": 2},
+        rollout={"workflow": f"{tmp_path}/flow.py:tricky", "episode_timeout": 7, "workers": 2}
+        | {"episode_retries": 0},
         learner={"groups_per_step": 4, "run_ahead": 0, "filter_zero_variance": False},
     )
 
