@@ -102,16 +102,10 @@ class LossReader:
     room: int
     """Bytes that its tensors may still take, at 4 for each value."""
 
-    def read(self, request: Any, substitute: str | None) -> ComputeLoss:
+    def read(self, request: Any, substitute: str) -> ComputeLoss:
         loss = substitute if request.loss_fn == "stable_reinforce" else request.loss_fn
-        if loss is None:
-            raise InputError(
-                "loss_fn 'stable_reinforce' is not served, since its formula is not published. "
-                "Ask for another, as with loss_fn=importance_sampling in a recipe, or have one "
-                "stand in: start the server with --set tinker.stable_reinforce=ppo."
-            )
         if loss not in LOSS_SIGNATURES:
-            known = ", ".join(LOSS_SIGNATURES)
+            known = ", ".join([*LOSS_SIGNATURES, "stable_reinforce"])
             raise InputError(f"loss_fn {request.loss_fn!r:.100} is not served. Use {known}.")
         if request.head_losses or any(each.head_loss_fn_inputs for each in request.data):
             raise InputError("head_losses are not served.")

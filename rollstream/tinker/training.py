@@ -88,8 +88,7 @@ class TrainingRoutes:
         settings = self.config.tinker
 
         async def operation(run: TrainingRun) -> Operation:
-            is_substituted = body.loss_fn == "stable_reinforce" and settings.stable_reinforce
-            if is_substituted and run.model_id not in self._warned:
+            if body.loss_fn == "stable_reinforce" and run.model_id not in self._warned:
                 self._warned.add(run.model_id)
                 log.warning(
                     "%s asks for stable_reinforce, whose formula is not published. It is served "

@@ -24,8 +24,8 @@ class TinkerConfig(Section, frozen=True):
     """The address to listen on. Any but loopback needs `$TINKER_API_KEY`."""
     port: Port = 8500
     """The port to listen on. 0: any free port."""
-    stable_reinforce: Literal["ppo", "cispo", "importance_sampling"] | None = None
-    """A loss to serve for `stable_reinforce`, whose formula is not published. Default: refuse."""
+    stable_reinforce: Literal["ppo", "cispo", "importance_sampling"] = "ppo"
+    """The loss that is served in place of `stable_reinforce`, whose formula is not published."""
     max_rank: Annotated[int, Meta(ge=1, le=512)] = 64
     """The largest LoRA rank that a client may ask for. vLLM keeps room for it."""
     max_clients: Count = 16
