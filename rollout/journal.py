@@ -54,7 +54,9 @@ class Journal:
 
 def request_digest(context: bytes, sampling: Sampling, images: Sequence[Attachment]) -> bytes:
     settings = repr((replace(sampling, seed=None), [each.hash for each in images]))
-    return hashlib.sha256(context + settings.encode()).digest()[:16]
+    digest = hashlib.sha256(context)
+    digest.update(settings.encode())
+    return digest.digest()[:16]
 
 
 class TurnJournal:

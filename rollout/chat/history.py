@@ -95,7 +95,7 @@ class History:
     def add(self, replies: set[Node], tools: Tools, token_ids: "array[int]") -> None:
         """Records a turn. `token_ids` are its context and its sampled ids."""
         known = self._latest_ids
-        if known and token_ids.tobytes().startswith(known.tobytes()):
+        if known and token_ids.tobytes().startswith(known):
             known.extend(token_ids[len(known) :])
         else:
             self._latest_ids = token_ids

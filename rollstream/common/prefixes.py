@@ -14,8 +14,9 @@ LOOK_BACK = 4
 
 def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     """The length of the longest common prefix of two sequences of the same type."""
-    most = min(len(one), len(other))
-    if one[:most] == other[:most]:
+    one, other = sorted((one, other), key=len)
+    most = len(one)
+    if one == other[:most]:
         return most
     return bisect_left(range(most), True, key=lambda last: one[: last + 1] != other[: last + 1])
 
