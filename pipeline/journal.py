@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rollstream.pipeline.blobs import compacted, restore
 from rollstream.pipeline.store import Store, TooLargeError
 from rollstream.pipeline.tasks import ROOM_NEEDED, Lease
-from rollstream.schemas.journal import EpisodeRecord, Key, Record
+from rollstream.schemas.journal import EpisodeRecord, JournalKey, JournalRecord
 from rollstream.schemas.messages import decode, encode
 
 # A task that has crashed so many workers, each time without getting further, starts from nothing.
@@ -21,11 +21,11 @@ SAVE_INTERVAL = 0.25
 
 
 class _Stored(Struct, array_like=True):
-    record: Record
+    record: JournalRecord
     images: dict[str, bytes] = {}
 
 
-def encode_record(record: Record | None) -> bytes:
+def encode_record(record: JournalRecord | None) -> bytes:
     """A record that is to be deleted gives no bytes."""
     images: dict[str, bytes] = {}
     if isinstance(record, EpisodeRecord) and record.trajectory:
@@ -33,7 +33,7 @@ def encode_record(record: Record | None) -> bytes:
     return encode(_Stored(record, images)) if record else b""
 
 
-def decode_records(stored: Mapping[Key, bytes]) -> dict[Key, Record]:
+def decode_records(stored: Mapping[JournalKey, bytes]) -> dict[JournalKey, JournalRecord]:
     """A record that cannot be read is left out, and so is sampled again."""
     records = {}
     for key, data in stored.items():
@@ -47,16 +47,22 @@ def decode_records(stored: Mapping[Key, bytes]) -> dict[Key, Record]:
     return records
 
 
-async def load(store: Store, lease: Lease) -> dict[Key, Record]:
+async def load(store: Store, lease: Lease) -> dict[JournalKey, JournalRecord]:
     name = store.key(f"episodes:{lease.task.id}")
     if lease.lost_attempts >= MOST_CRASHES:
         await store.redis.unlink(name)
     fields = await store.redis.hgetall(name)
-    return decode_records({Key(*map(int, key.split())): data for key, data in fields.items()})
+    return decode_records(
+        {JournalKey(*map(int, key.split())): data for key, data in fields.items()}
+    )
 
 
 async def save(
-    store: Store, worker: str, lease: Lease, changes: Mapping[Key, Record | None], forgives: bool
+    store: Store,
+    worker: str,
+    lease: Lease,
+    changes: Mapping[JournalKey, JournalRecord | None],
+    forgives: bool,
 ) -> None:
     """With `forgives`, the workers that were lost with the task no longer count against it."""
     fields = [(f"{key.episode} {key.turn}", encode_record(each)) for key, each in changes.items()]

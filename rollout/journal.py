@@ -15,16 +15,16 @@ from msgspec.structs import replace
 from rollstream.common.media import Attachment
 from rollstream.common.prefixes import common_length, experts_of
 from rollstream.rollout.protocol import Completion, Sampling
-from rollstream.schemas.journal import EpisodeRecord, Key, Record, RecordedTurn
+from rollstream.schemas.journal import EpisodeRecord, JournalKey, JournalRecord, RecordedTurn
 from rollstream.schemas.messages import Routing, packed
 
 
-class Journal:
+class TaskJournal:
     """One task's records. Whoever made it stores what gathers in `unsaved`."""
 
-    def __init__(self, stored: Mapping[Key, Record] | None = None) -> None:
+    def __init__(self, stored: Mapping[JournalKey, JournalRecord] | None = None) -> None:
         self.episodes: dict[int, EpisodeRecord] = defaultdict(EpisodeRecord)
-        self.unsaved: dict[Key, Record | None] = {}
+        self.unsaved: dict[JournalKey, JournalRecord | None] = {}
         """None stands for a record to delete."""
         self.has_advanced = False
         """Whether some episode has got further than in any earlier attempt."""
@@ -41,11 +41,11 @@ class Journal:
     def end_try(self, turns: "TurnJournal", record: EpisodeRecord) -> None:
         """Puts the episode's record in place of its turns."""
         record = replace(record, unused_tokens=record.unused_tokens + turns.unused_tokens)
-        self.unsaved |= {Key(turns.episode, number): None for number in range(turns.stored)}
-        self.episodes[turns.episode] = self.unsaved[Key(turns.episode)] = record
+        self.unsaved |= {JournalKey(turns.episode, number): None for number in range(turns.stored)}
+        self.episodes[turns.episode] = self.unsaved[JournalKey(turns.episode)] = record
         self.has_advanced = True
 
-    def mark_saved(self, changes: Mapping[Key, Record | None]) -> None:
+    def mark_saved(self, changes: Mapping[JournalKey, JournalRecord | None]) -> None:
         """Takes out of `unsaved` what has not changed again meanwhile."""
         for key, record in changes.items():
             if self.unsaved[key] is record:
@@ -62,7 +62,9 @@ def request_digest(context: bytes, sampling: Sampling, images: Sequence[Attachme
 class TurnJournal:
     """The turns of one try of an episode."""
 
-    def __init__(self, journal: Journal, episode: int, earlier: dict[int, RecordedTurn]) -> None:
+    def __init__(
+        self, journal: TaskJournal, episode: int, earlier: dict[int, RecordedTurn]
+    ) -> None:
         self.episode, self._journal = episode, journal
         self.stored = self.found = max(earlier, default=-1) + 1
         """How many turns are on record, and how many were when the try began."""
@@ -123,7 +125,7 @@ class TurnJournal:
             checksum=zlib.crc32(prompt + experts),
         )
         if turn != self._earlier.get(self._count):
-            self._journal.unsaved[Key(self.episode, self._count)] = turn
+            self._journal.unsaved[JournalKey(self.episode, self._count)] = turn
         self._count, self._last = self._count + 1, (prompt, experts)
         if self._count > self.stored:
             self.stored, self._journal.has_advanced = self._count, True

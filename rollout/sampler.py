@@ -26,7 +26,7 @@ from rollstream.rollout.admin import split_login
 from rollstream.rollout.chat.renderer import checked_chat
 from rollstream.rollout.client import InferenceClient, all_or_first_error
 from rollstream.rollout.gateway import Gateway
-from rollstream.rollout.journal import Journal
+from rollstream.rollout.journal import TaskJournal
 from rollstream.rollout.protocol import Sampling, derive_seed
 from rollstream.rollout.teacher import Teacher, open_teacher
 from rollstream.rollout.trajectory import TrajectoryBuilder, reply_of
@@ -101,7 +101,7 @@ class GroupSampler:
     async def roll_out(
         self,
         task: Task,
-        journal: Journal | None = None,
+        journal: TaskJournal | None = None,
         earlier: Group | None = None,
         assign_advantages: Callable[[Group, Row], Awaitable[None]] | None = None,
     ) -> Group:
@@ -110,7 +110,7 @@ class GroupSampler:
         A workflow's episodes go on from the `journal`. Given the task's `earlier` group, it scores
         those replies again and samples nothing. Raises GroupFailed.
         """
-        row, journal = replace(task.row, images=msgspec.UNSET), journal or Journal()
+        row, journal = replace(task.row, images=msgspec.UNSET), journal or TaskJournal()
         group = Group(task.id, for_the_log(row), [])
 
         async def attempt() -> None:
@@ -132,7 +132,7 @@ class GroupSampler:
             raise GroupFailed(fault, group)
         return group
 
-    async def _sample(self, group: Group, task: Task, journal: Journal) -> None:
+    async def _sample(self, group: Group, task: Task, journal: TaskJournal) -> None:
         """Gives the group its episodes, each with its rewards and the teacher's logprobs."""
         samplings = [
             replace(self.sampling, seed=derive_seed(self.config.run.seed, task.id, i))

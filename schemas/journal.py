@@ -42,10 +42,10 @@ class EpisodeRecord(Struct, array_like=True, tag=1):
     """Of recorded replies whose context did not come again."""
 
 
-class Key(NamedTuple):
+class JournalKey(NamedTuple):
     episode: int
     turn: int = -1
     """-1 for the episode's own record."""
 
 
-Record = RecordedTurn | EpisodeRecord
+JournalRecord = RecordedTurn | EpisodeRecord

@@ -30,7 +30,7 @@ from rollstream.pipeline.tasks import (
     room_needed,
 )
 from rollstream.processes.process import Heartbeat, background, join
-from rollstream.rollout.journal import Journal as TaskJournal
+from rollstream.rollout.journal import TaskJournal
 from rollstream.rollout.rewards.function import takes_groups, warning_of_zeros
 from rollstream.rollout.rewards.passing import PassCriterion
 from rollstream.rollout.sampler import GroupSampler, failure_of, open_sampler

@@ -18,7 +18,7 @@ from rollstream.processes.process import (
     race,
     wait_at_most,
 )
-from rollstream.rollout.journal import Journal
+from rollstream.rollout.journal import TaskJournal
 from rollstream.rollout.sampler import GroupSampler, failure_of, open_sampler
 from rollstream.rollout.watchdog import Watchdog
 from rollstream.schemas.config import Config
@@ -45,7 +45,7 @@ class RolloutWorker:
         self.advantage_fn = AdvantageFn(config)
         self.leases = Leases(store, config.run.lease)
         self.held: dict[bytes, tuple[Lease, asyncio.Task[None]]] = {}
-        self._journals: dict[bytes, tuple[Lease, Journal]] = {}
+        self._journals: dict[bytes, tuple[Lease, TaskJournal]] = {}
         self._draining = False
         self._wake = asyncio.Event()
 
@@ -79,8 +79,8 @@ class RolloutWorker:
         if isinstance(entry, Failure) or entry.filtered:
             self._wake.set()
 
-    async def _open_journal(self, lease: Lease) -> Journal:
-        journal = Journal(await journals.load(self.store, lease))
+    async def _open_journal(self, lease: Lease) -> TaskJournal:
+        journal = TaskJournal(await journals.load(self.store, lease))
         self._journals[lease.id] = lease, journal
         return journal
 
@@ -89,7 +89,7 @@ class RolloutWorker:
             await asyncio.sleep(journals.SAVE_INTERVAL)
             await self._save(list(self._journals.values()))
 
-    async def _save(self, tasks: list[tuple[Lease, Journal]]) -> None:
+    async def _save(self, tasks: list[tuple[Lease, TaskJournal]]) -> None:
         for lease, journal in tasks:
             if not (changes := dict(journal.unsaved)):
                 continue

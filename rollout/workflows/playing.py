@@ -13,7 +13,7 @@ from rollstream.common.media import GroupImages
 from rollstream.common.user_code import describe, finite_reward
 from rollstream.rollout import watchdog
 from rollstream.rollout.gateway import Gateway
-from rollstream.rollout.journal import Journal
+from rollstream.rollout.journal import TaskJournal
 from rollstream.rollout.protocol import Sampling, derive_seed
 from rollstream.rollout.workflows.episode import Episode, LimitReached, Workflow
 from rollstream.schemas.errors import TaskError, first_error
@@ -39,7 +39,7 @@ class Player:
     """Makes the row as a dict that one episode may change."""
     images: GroupImages
     affinity: str
-    journal: Journal
+    journal: TaskJournal
     on_failure: Callable[[str], None]
 
     async def play(self, number: int, sampling: Sampling) -> EpisodeRecord:

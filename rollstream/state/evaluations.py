@@ -21,7 +21,7 @@ import msgspec
 
 from rollstream.pipeline.spool import digest_of
 from rollstream.schemas.config import Config
-from rollstream.schemas.journal import Key
+from rollstream.schemas.journal import JournalKey
 from rollstream.schemas.messages import Row
 from rollstream.schemas.run_folder import RunFolder
 from rollstream.state import folder, migrations
@@ -43,7 +43,7 @@ class Played(msgspec.Struct, tag="played"):
     """Further records of a row's episodes, as `pipeline/journal.py` encodes them."""
 
     row: int
-    records: list[tuple[Key, bytes]]
+    records: list[tuple[JournalKey, bytes]]
 
 
 class Result(msgspec.Struct, tag="result"):
@@ -68,7 +68,7 @@ class Journal:
         self.results: dict[int, Result] = {}
         self.lost: Counter[int] = Counter()
         """For each row, how many evaluators died while they ran it."""
-        self.records: dict[int, dict[Key, bytes]] = defaultdict(dict)
+        self.records: dict[int, dict[JournalKey, bytes]] = defaultdict(dict)
         """What those evaluators had played of the rows without a result."""
         drop_torn_line(path)
         written = path.read_bytes() if path.exists() else b""

@@ -132,5 +132,5 @@ async def test_the_learner_notices_a_cut_off_append_only_file(redis_server):
 
 def test_a_message_of_a_later_format_is_refused_by_name():
     assert decode(encode(Row("a")), Row) == Row("a")
-    with pytest.raises(InputError, match="format 2"):
-        decode(b"\x02" + encode(Row("a"))[1:], Row)
+    with pytest.raises(InputError, match="format 3"):
+        decode(b"\x03" + encode(Row("a"))[1:], Row)

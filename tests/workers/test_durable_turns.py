@@ -15,7 +15,7 @@ from rollstream.common.model_files import with_context_length
 from rollstream.launch.local_redis import live_url
 from rollstream.pipeline import journal as journals
 from rollstream.pipeline.tasks import MAX_LOST_ATTEMPTS
-from rollstream.rollout.journal import Journal
+from rollstream.rollout.journal import TaskJournal
 from rollstream.rollout.protocol import Completion
 from rollstream.rollout.sampler import open_sampler
 from rollstream.schemas.config import Config, ModelConfig
@@ -132,7 +132,7 @@ async def test_a_rebuilt_queue_keeps_no_record(task):
 
 
 def journal_with_a_turn():
-    journal = Journal()
+    journal = TaskJournal()
     journal.begin_try(0).add(b"request", Completion([6]), None)
     return journal.unsaved
 
@@ -158,7 +158,7 @@ async def test_a_task_that_gets_further_is_never_set_aside_for_its_lost_workers(
 
 
 def test_only_a_turn_beyond_all_earlier_attempts_is_progress():
-    journal = Journal(journal_with_a_turn())
+    journal = TaskJournal(journal_with_a_turn())
     turns = journal.begin_try(0)
     turns.add(b"another", Completion([7]), None)
     assert journal.unsaved and not journal.has_advanced
@@ -167,7 +167,7 @@ def test_only_a_turn_beyond_all_earlier_attempts_is_progress():
 
 
 def test_a_turn_stores_only_the_experts_and_image_tokens_that_are_new():
-    journal = Journal()
+    journal = TaskJournal()
     turns, sampled = journal.begin_try(0), []
     for length in (100, 104, 108):
         routing = Routing(1, 1, 1, bytes(range(length)))
@@ -175,7 +175,7 @@ def test_a_turn_stores_only_the_experts_and_image_tokens_that_are_new():
         turns.add(b"%d" % length, made, routing)
         sampled.append(made)
     assert [len(each.routing.ids) for each in journal.unsaved.values()] == [100, 4, 4]
-    again = Journal(journal.unsaved).begin_try(0)
+    again = TaskJournal(journal.unsaved).begin_try(0)
     assert again.replay(b"104", []) is None  # It builds on a turn that has not come.
     for made in sampled:
         request = b"%d" % len(made.expanded_prompt)
@@ -187,7 +187,7 @@ async def test_tool_calls_have_the_same_ids_again_so_that_the_context_is_the_sam
     template = REWRITING.replace("~ m.role ~", "~ m.role ~ (m.tool_call_id or '') ~")
     call = '<tool_call>{"name": "add", "arguments": {}}</tool_call>' + END
     tools, script = [{"type": "function", "function": {"name": "add"}}], Script(call)
-    journal, stopping, runs = Journal(), asyncio.Event(), itertools.count()
+    journal, stopping, runs = TaskJournal(), asyncio.Event(), itertools.count()
 
     async def workflow(episode, row):
         messages = [user("Hi")]
@@ -204,7 +204,7 @@ async def test_tool_calls_have_the_same_ids_again_so_that_the_context_is_the_sam
         await stopping.wait()
         first.cancel()
         await asyncio.wait([first])
-        group = await rig.roll_out(workflow, journal=Journal(journal.unsaved))
+        group = await rig.roll_out(workflow, journal=TaskJournal(journal.unsaved))
     assert len(script.requests) == 3
     script.check(group.trajectories[0])
 

@@ -1,7 +1,7 @@
 -- Redis is behind the checkpoint: forget all work in flight. No task is claimed until the learner
 -- publishes again. ARGV: incarnation, call, groups trained
-for _, entry in ipairs(redis.call('XRANGE', prompts, '-', '+')) do
-  redis.call('UNLINK', episodes_of(entry[2][2]))
+for _, task in ipairs(redis.call('ZRANGE', sampled_since, 0, -1)) do
+  redis.call('UNLINK', episodes_of(task))
 end
 for _, name in ipairs({'prompts', 'trajectories', 'weights', 'requeued', 'stamps', 'servers',
                        'ready', 'failed', 'finished', 'rejected', 'withdrawn',

@@ -29,7 +29,7 @@ def test_a_half_written_checkpoint_is_passed_over_and_two_remain_after_restarts(
     ]
 
 
-@pytest.mark.parametrize(("state", "cause"), [('{"format": 2}', "format 2"), ("{", "damaged")])
+@pytest.mark.parametrize(("state", "cause"), [('{"format": 3}', "format 3"), ("{", "damaged")])
 def test_an_unreadable_checkpoint_is_named(tmp_path, state, cause):
     commit(tmp_path, 1)
     (RunFolder(tmp_path).checkpoint(1) / "state.json").write_text(state)
