@@ -6,7 +6,6 @@ Training, evaluation and the controllers all do that through `GroupSampler.roll_
 import asyncio
 import copy
 import inspect
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -25,6 +24,7 @@ from rollstream.common.user_code import load_callable, not_built_in
 from rollstream.rollout.admin import split_login
 from rollstream.rollout.chat.renderer import checked_chat
 from rollstream.rollout.client import InferenceClient, all_or_first_error
+from rollstream.rollout.failures import Failures
 from rollstream.rollout.gateway import Gateway
 from rollstream.rollout.journal import TaskJournal
 from rollstream.rollout.protocol import Sampling, derive_seed
@@ -56,8 +56,6 @@ MOST_AT_ONCE = 8
 
 SINGLE_TURN = "single_turn"
 BUILT_IN: dict[str, Any] = {"environment": EnvironmentWorkflow, "tools": ToolsWorkflow}
-
-log = logging.getLogger(__name__)
 
 
 class GroupFailed(TaskError):
@@ -91,7 +89,7 @@ class GroupSampler:
         self.sampling = msgspec.convert(settings, Sampling, from_attributes=True)
         self.compares_episodes = True
         """False in an evaluation, where one episode is of use without any other."""
-        self.failed_tries = 0
+        self.failures = Failures()
 
     @property
     def is_ready(self) -> bool:
@@ -127,8 +125,11 @@ class GroupSampler:
         try:
             await interruptible(attempt)
         except TaskError as error:
-            raise GroupFailed(str(error), group) from None
-        if fault := fault_of(group):
+            fault = as_reason(str(error))
+        else:
+            fault = fault_of(group)
+        self.failures.add_task(fault)
+        if fault:
             raise GroupFailed(fault, group)
         return group
 
@@ -144,7 +145,14 @@ class GroupSampler:
             if self.workflow:
                 columns = partial(self._columns, row, images)
                 player = Player(
-                    self.workflow, self.gateway, row, columns, images, affinity, journal, self._warn
+                    self.workflow,
+                    self.gateway,
+                    row,
+                    columns,
+                    images,
+                    affinity,
+                    journal,
+                    self.failures.add_try,
                 )
                 records = await all_or_first_error(starmap(player.play, enumerate(samplings)))
                 self._gather(group, records)
@@ -153,11 +161,6 @@ class GroupSampler:
         await self._score_group(group, row, [t for t in group.trajectories if not t.rewards])
         if self.teacher:
             await self.teacher.annotate(group.trajectories)
-
-    def _warn(self, reason: str) -> None:
-        self.failed_tries += 1
-        if self.failed_tries.bit_count() == 1:  # The 1st, 2nd, 4th, 8th and so on.
-            log.warning("An episode failed (%d so far): %s", self.failed_tries, reason)
 
     def _gather(self, group: Group, records: list[EpisodeRecord]) -> None:
         """Puts the finished episodes into the group, and accounts for all other tries."""

@@ -8,7 +8,6 @@ from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
-from msgspec import UNSET
 from msgspec.structs import replace
 
 from rollstream import supervising
@@ -18,6 +17,7 @@ from rollstream.common.model_files import with_context_length
 from rollstream.common.tuning import collect_less_often
 from rollstream.control import exporting
 from rollstream.control.offline_eval import evaluate_model
+from rollstream.control.scoring import score_lines
 from rollstream.control.sft import sft as train_supervised
 from rollstream.dashboard import config_at, serving
 from rollstream.launch import intake
@@ -28,8 +28,7 @@ from rollstream.monitor.audit import audit as audit_run
 from rollstream.monitor.audit import failed_tasks
 from rollstream.monitor.console import print_json, say
 from rollstream.monitor.status import status_of
-from rollstream.pipeline.sources import image_settings, read_records, read_rows, source_name, to_row
-from rollstream.pipeline.sources.columns import PROMPTS, find
+from rollstream.pipeline.sources import image_settings, read_rows
 from rollstream.pipeline.spool import IdScheme
 from rollstream.pipeline.tasks import Backlog
 from rollstream.planner import GIB, report
@@ -38,10 +37,9 @@ from rollstream.processes.children import PYTHON
 from rollstream.processes.process import on_ctrl_c
 from rollstream.rollout.rewards.function import warning_of_zeros
 from rollstream.schemas.config import Config
-from rollstream.schemas.config.rollout import DataConfig, split_source
-from rollstream.schemas.errors import InputError, TaskError
+from rollstream.schemas.config.rollout import DataConfig
+from rollstream.schemas.errors import InputError
 from rollstream.schemas.exports import ExportFormat
-from rollstream.schemas.messages import Reply
 from rollstream.schemas.run_folder import refuse_url
 from rollstream.slurm import job_script, lead, refuse_unfit, submit
 from rollstream.starting import Start, archive
@@ -50,7 +48,6 @@ from rollstream.state.folder import refuse_overwriting
 from rollstream.state.migrations import row_digest
 from rollstream.state.resume import reopen
 from rollstream.workers import main_of
-from rollstream.workers.scorer.pool import RewardPool, warn_of_idle_parts
 
 log = logging.getLogger(__name__)
 
@@ -301,33 +298,8 @@ async def requeue(config: Config, arguments: Namespace) -> None:
 
 async def score(config: Config, arguments: Namespace) -> int:
     [source] = _from_here([arguments.file])
-    warn_of_idle_parts(config.reward, source_name(source))
     with warning_of_zeros("`score` takes each line alone; `check` tries a whole group."):
-        return await _score_lines(config, source)
-
-
-async def _score_lines(config: Config, source: str) -> int:
-    failed, images = False, image_settings(config.model)
-    async with RewardPool(config) as pool:
-        for where, record in read_records(source, config.data.max_row_mib):
-            column = next((key for key in record if key.strip().lower() == "completion"), None)
-            completion = record.pop(column) if column else {}
-            if isinstance(completion, list | dict):
-                raise InputError(f'{where}: expected a "completion" column with plain text.')
-            completion = "" if completion is None else str(completion)
-            data = config.data
-            if find(record, (data.prompt_column, *PROMPTS)) is None:
-                record[data.prompt_column or "prompt"] = "(no prompt)"
-                data = replace(data, prompt_template="")
-            folder = Path(split_source(source)[1]).parent
-            row = to_row(record, data, source_name(source), where, False, images, folder)
-            row.images = UNSET
-            try:
-                print_json((await pool.score(row, [Reply(completion)]))[0])
-            except TaskError as error:
-                failed = True
-                print_json({"reward": None, "error": f"{where}: {error}"})
-    return int(failed)
+        return await score_lines(config, source)
 
 
 def _from_here(sources: list[str]) -> list[str]:

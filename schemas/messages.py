@@ -183,6 +183,8 @@ class TurnContext(Struct, array_like=True):
     kept: int
     added: list[int]
     """The rest. The last is the reply."""
+    toolset: int = -1
+    """The index in the episode's `toolsets` of the tools that were offered, if any."""
 
     @property
     def length(self) -> int:
@@ -217,6 +219,8 @@ class Trajectory(Struct):
     """From the user's function: one for the episode, or one for each turn."""
     contexts: list[TurnContext] = []
     """One for each turn, if there are `messages`. Empty: they are one conversation."""
+    toolsets: list[list[dict[str, Any]]] = []
+    """Each list of tools that some turn was offered."""
 
     @property
     def turn_lengths(self) -> list[int]:
@@ -396,6 +400,11 @@ class Process(Struct):
     """The slow task that the learner's next batch waits for, and why."""
     secret: str = ""
     """A server's, as in `Server`."""
+    episodes_at_model: int = 0
+    episodes_in_tools: int = 0
+    """A rollout worker's episodes that wait for a reply, and those that do anything else."""
+    tool_share: float | None = None
+    """The share of its episodes' time, over about the last minute, that they spent in tools."""
 
 
 def encode(message: object) -> bytes:

@@ -23,7 +23,7 @@ from rollstream.rollout.sampler import GroupSampler, failure_of, open_sampler
 from rollstream.rollout.watchdog import Watchdog
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError, TaskError
-from rollstream.schemas.messages import Failure, Group
+from rollstream.schemas.messages import Failure, Group, Process
 from rollstream.state import resume
 from rollstream.state.base_model import with_images_decided
 from rollstream.workers.advantage_fn import AdvantageFn
@@ -31,6 +31,9 @@ from rollstream.workers.sampling import remote_scoring
 
 # Few enough that workers which wake together each get a part of a newly admitted batch.
 CLAIM_AT_ONCE = 16
+# Seconds between two counts of the episodes, and over which `tool_share` is their mean.
+WATCH_INTERVAL = 0.25
+TOOL_SHARE_SECONDS = 60
 
 log = logging.getLogger(__name__)
 
@@ -171,18 +174,33 @@ class RolloutWorker:
             await asyncio.wait(attempts, timeout=self.config.run.drain_timeout)
 
 
-async def beat_and_watch_teacher(store: Store, config: Config, sampler: GroupSampler) -> None:
-    """A rollout worker's heartbeat, which also tells `status` when the teacher is down."""
+async def beat(store: Store, config: Config, sampler: GroupSampler) -> None:
+    """A rollout worker's heartbeat, which tells `status` of its episodes and of the teacher."""
     heartbeat = Heartbeat(store, config.run.lease, "rollout")
-    if not sampler.teacher:
-        return await heartbeat.run()
+    loops = [heartbeat.run(), _watch_episodes(sampler, heartbeat.process)]
 
     def note(outage: str) -> None:
         heartbeat.process.note = outage
 
-    # So that a worker which starts later knows the teacher that the run began with.
-    sampler.teacher.first_fingerprint = heartbeat.registry.first_teacher
-    await race(heartbeat.run(), sampler.teacher.watch(note))
+    if sampler.teacher:
+        # So that a worker which starts later knows the teacher that the run began with.
+        sampler.teacher.first_fingerprint = heartbeat.registry.first_teacher
+        loops.append(sampler.teacher.watch(note))
+    await race(*loops)
+
+
+async def _watch_episodes(sampler: GroupSampler, process: Process) -> None:
+    """Keeps the heartbeat's counts, and a mean of them, since episodes often move in step."""
+    kept, lately_in_tools, lately = 1 - WATCH_INTERVAL / TOOL_SHARE_SECONDS, 0.0, 0.0
+    while True:
+        process.warning, episodes = sampler.failures.warning, sampler.gateway.episodes
+        process.episodes_at_model = sum(each.clock.is_stopped for each in episodes)
+        process.episodes_in_tools = len(episodes) - process.episodes_at_model
+        if episodes:
+            lately_in_tools = kept * lately_in_tools + process.episodes_in_tools
+            lately = kept * lately + len(episodes)
+            process.tool_share = lately_in_tools / lately
+        await asyncio.sleep(WATCH_INTERVAL)
 
 
 async def main(config: Config) -> None:
@@ -192,7 +210,7 @@ async def main(config: Config) -> None:
         join(config) as store,
         remote_scoring(store, config.run.lease) as scoring,
         open_sampler(config, scoring) as sampler,
-        background(Watchdog(config).run(), beat_and_watch_teacher(store, config, sampler)),
+        background(Watchdog(config).run(), beat(store, config, sampler)),
     ):
         # The collector then no longer walks all that the imports have made.
         gc.freeze()

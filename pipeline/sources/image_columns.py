@@ -96,6 +96,20 @@ def take_images(
     return {key: value for key, value in rest.items() if changes.get(key, True)}, found
 
 
+def saved_images(hashes: list[str], settings: ImageSettings, folder: Path) -> dict[str, bytes]:
+    """The images that a line in `folder` refers to. A run keeps them in rollouts/images/."""
+    if hashes and (refusal := settings.refusal()):
+        raise InputError(f"it has an image, and {refusal}")
+    images, places = {}, (folder / "images", folder.absolute().parent / "rollouts" / "images")
+    for name in dict.fromkeys(hashes):
+        if not (isinstance(name, str) and re.fullmatch("[0-9a-f]{32}", name)):
+            raise InputError(f"it has an image whose hash is {name!r:.60}.")
+        files = [place / f"{name}.{kind}" for place in places for kind in ("png", "jpeg")]
+        file = next(filter(Path.exists, files), files[0])
+        images[name] = _prepared(file, f"its image {name}", settings, Path()).image.data
+    return images
+
+
 def _prompt_columns(record: Mapping[Any, Any], prompt_column: str) -> tuple[str, ...]:
     usual = (*PROMPTS, folded(prompt_column))
     is_among_them = any(folded(str(k)) in usual and v is not None for k, v in record.items())

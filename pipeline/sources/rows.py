@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
+from rollstream.common.media import hashes_in
 from rollstream.pipeline.sources.columns import (
     ANSWERS,
     PROMPTS,
@@ -23,6 +25,7 @@ from rollstream.pipeline.sources.image_columns import (
     ANY_IMAGES,
     ImageSettings,
     refuse_bare_markers,
+    saved_images,
     take_images,
     with_references,
 )
@@ -44,6 +47,7 @@ from rollstream.pipeline.spool import digest_of
 from rollstream.schemas.config.rollout import DataConfig
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.messages import Message, Row, as_messages
+from rollstream.schemas.saved_reply import SavedReply
 
 HERE = Path()
 
@@ -80,6 +84,10 @@ def to_row(
     The paths of images count from `folder`. `digest` is for a run with an older id scheme.
     """
     try:
+        # A saved rollout is what the model saw, so no column setting or template applies.
+        if keep_reply and (saved := SavedReply.of(record)):
+            shown = saved_images(hashes_in(saved.messages or saved.prompt), images, folder)
+            return Row(saved.prompt, saved.answer, dict(record), source, images=shown or UNSET)
         text, found = take_images(record, config.prompt_column, images, folder)
         padded = plain(text, config.max_row_mib)
         values = unpadded(padded, record.shape) if isinstance(record, TableRecord) else padded

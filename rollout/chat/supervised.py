@@ -4,6 +4,8 @@ import uuid
 from collections.abc import Iterator
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from rollstream.common.media import Image, hashes_in
 from rollstream.common.vision import Processor, expanded
 from rollstream.rollout.chat.messages import (
@@ -30,6 +32,7 @@ from rollstream.schemas.messages import (
     as_messages,
     packed,
 )
+from rollstream.schemas.saved_reply import SavedReply
 
 _PLACEHOLDER = uuid.uuid4().hex
 
@@ -91,6 +94,22 @@ def supervised_examples(
             spans.append((shared_length(opening, text), len(text)))
             whole = text
     yield _encode(chat, whole, spans)
+
+
+def _conversations_in(row: Row) -> list[Row]:
+    """The row itself, or for a saved rollout a row for each history that its turns saw."""
+    if not (saved := SavedReply.of(row.extra)):
+        return [row]
+    if saved.outcome == "failed":
+        raise NothingToLearn("it is the record of a failed task or try.")
+    rows = [
+        replace(row, prompt=messages, extra=row.extra | ({"tools": tools} if tools else {}))
+        for messages, tools in saved.conversations()
+        if any(map(_is_trained, messages[1:]))
+    ]
+    if not rows:
+        raise NothingToLearn("it has no turn of the model's to train.")
+    return rows
 
 
 def trained_conversation(row: Row) -> list[Message]:
@@ -241,11 +260,7 @@ class SftExampleBuilder:
     def of(self, row: Row, where: str) -> list[Segment]:
         """The row's examples. `where` names the row at the start of any InputError."""
         try:
-            made = list(supervised_examples(self._chat, row, adds_eos=self._adds_eos))
-            hashes = hashes_in(trained_conversation(row)) if row.images else []
-            shown = [Image(each, (row.images or {})[each]) for each in hashes]
-            self._chat.check_placeholders(made[-1][0], len(shown))
-            examples = [self._segment(token_ids, mask, shown) for token_ids, mask in made]
+            examples = [each for part in _conversations_in(row) for each in self._examples(part)]
         except NothingToLearn as error:
             raise NothingToLearn(f"{where}: {error}") from None
         except (InputError, TaskError, ValueError) as error:
@@ -254,6 +269,13 @@ class SftExampleBuilder:
         if most and longest > most:
             raise InputError(f"{where}: it has {longest} tokens, past model.max_length = {most}.")
         return examples
+
+    def _examples(self, row: Row) -> list[Segment]:
+        made = list(supervised_examples(self._chat, row, adds_eos=self._adds_eos))
+        hashes = hashes_in(trained_conversation(row)) if row.images else []
+        shown = [Image(each, (row.images or {})[each]) for each in hashes]
+        self._chat.check_placeholders(made[-1][0], len(shown))
+        return [self._segment(token_ids, mask, shown) for token_ids, mask in made]
 
     def _segment(self, token_ids: list[int], mask: list[bool], shown: list[Image]) -> Segment:
         """An example that ends at an earlier turn has only the first of the images."""

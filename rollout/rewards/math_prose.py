@@ -64,6 +64,16 @@ _SECOND_THOUGHT = re.compile(
     r"|\b(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not right|not correct)|不对[,.!])",
     re.IGNORECASE,
 )
+# These open as a second thought does, and then rule out another value, or confirm the answer.
+_REMARK = re.compile(
+    rf"(?<=[.!\n])\s*(?:(?:wait|actually|no)[,.!] ){{1,3}}"
+    rf"(?:(?P<other>{AMOUNT}) (?:(?:does|did|would)(?: not|n['’]t) (?:work|fit)|fails"
+    r"|is (?:wrong|incorrect|impossible|extraneous|too [a-z]+))(?: either| here)?"
+    rf"|(?:all |both )?{AMOUNT}(?: (?!not |never )[a-z]+){{1,3}} (?:agree|(?:give|confirm"
+    r"|show|yield|lead to)s? (?:this|that|it|the same)(?: answer| result| value)?))"
+    r"(?:[.!](?!\S)|\Z)",
+    re.IGNORECASE,
+)
 _JOINT = re.compile(r",? ?\b(?:and|or)\b|[,;](?= *\Z| *\w+ ?[=:] *\Z)")
 _OPENS_WITH_A_CONDITION = re.compile(r"(?i:after|at|by|for|if|in|of|on|when|with)\b")
 _NOUN = re.compile(r"\b(?!(?:is|are|was|were|of|the|equals?)\b)([a-z]+?)s?\b")
@@ -72,6 +82,19 @@ _NOUN = re.compile(r"\b(?!(?:is|are|was|were|of|the|equals?)\b)([a-z]+?)s?\b")
 def is_qualified(reference: str) -> bool:
     """Whether it is such as `less than 5`, where the words are part of the answer."""
     return len(reference.split()) < 8 and bool(_QUALIFIED.match(reference))
+
+
+def without_remarks(text: str) -> str:
+    """The text without such as "No, 6 does not work", which takes nothing back after a 5."""
+
+    def kept(remark: re.Match[str]) -> str:
+        said = re.findall(AMOUNT, last_sentence(text[: remark.start()]))
+        other = remark["other"] and read_formula(unboxed(remark["other"]))
+        if other and any(agree(other, read_formula(unboxed(each))) for each in said):
+            return " No, that is wrong."
+        return "" if said else remark[0]
+
+    return _REMARK.sub(kept, text)
 
 
 def without_denials(text: str) -> tuple[str, list[str]]:

@@ -37,6 +37,7 @@ from rollstream.rollout.rewards.math_prose import (
     last_sentence,
     still_asserted,
     without_denials,
+    without_remarks,
 )
 from rollstream.schemas.config.section import Section
 from rollstream.schemas.errors import TaskError
@@ -121,7 +122,7 @@ class Math(Section, BuiltInReward, frozen=True):
         expects_words = isinstance(expected, Answer) and bool(expected.words)
         if not (expects_words or re.search(r"\d", text)):
             text = in_figures(text[-_MAX_UNMARKED:]) if _marked(text) is None else text
-        ending, denied = without_denials(text[-_MAX_UNMARKED:])
+        ending, denied = without_denials(without_remarks(text[-_MAX_UNMARKED:]))
         earlier = text[:-_MAX_UNMARKED]
         if _marked(earlier + ending) is None:
             earlier, ending = "", still_asserted(ending)

@@ -79,7 +79,7 @@ class Episode:
         self._given: list[Any] = []
         self._normalised: list[Message] = []
         """The latest call's messages, as they were given and as templates read them."""
-        self._rendered: tuple[array[int], list[Message]] | None = None
+        self._rendered: tuple[array[int], list[Message], Tools] | None = None
         self._turns, self._is_in_overtime = 0, False
         # With a token limit, calls run one at a time: each may use what the earlier ones left.
         self._budget_lock = asyncio.Lock() if settings.max_episode_tokens else nullcontext()
@@ -96,7 +96,7 @@ class Episode:
         else:
             messages = normalise(copied(self._images.with_references(messages)))
             ids = self._chat.render(messages, tools)
-        self._rendered = array("i", ids), messages
+        self._rendered = array("i", ids), messages, tools
         return ids
 
     async def with_images_kept(self, messages: list[Message]) -> list[Message]:
@@ -131,7 +131,7 @@ class Episode:
         reply, calls = self._chat.parse(completion.text, tools, request + completion.text.encode())
         self.builder.trajectory.tool_calls += len(calls)
         nodes = nodes_of_reply(path, reply, completion.stop_string)
-        self._transcript.add(messages, path, reply, nodes)
+        self._transcript.add(messages, path, tools, reply, nodes)
         if self._settings.history == "append":
             self._history.add(nodes, tools, context + array("i", completion.token_ids))
         return Turn(reply, calls, completion, len(completion.expanded_prompt) // 4 or len(context))
@@ -145,14 +145,14 @@ class Episode:
     ) -> Completion:
         """Sample a reply after `token_ids`, with a placeholder for each image, and record it."""
         context, attached = array("i", token_ids), list(map(self._images.add, images))
-        messages = self._rendered[1] if self._rendered and self._rendered[0] == context else None
+        rendered, messages, tools = self._rendered or (None, [], None)
         with self.clock.stopped():
             completion, _ = await self._sample(context, max_tokens, stop, attached)
         reply = {"role": "assistant", "content": completion.text}
-        if messages and len(self._images.shown_in(messages)) == len(attached):
+        if rendered == context and len(self._images.shown_in(messages)) == len(attached):
             path = self._tree.path(messages)
             nodes = nodes_of_reply(path, reply, completion.stop_string)
-            self._transcript.add(messages, path, reply, nodes)
+            self._transcript.add(messages, path, tools, reply, nodes)
         else:
             self._transcript.add_after(*self._as_messages(context, completion), reply)
         return completion

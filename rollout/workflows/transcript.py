@@ -1,8 +1,10 @@
 """An episode's transcript: every turn in order, each after what was new in its context."""
 
+import msgspec
+
 from rollstream.rollout.chat.history import Node
 from rollstream.rollout.chat.messages import storable
-from rollstream.schemas.messages import INSERTED, Message, Trajectory, TurnContext
+from rollstream.schemas.messages import INSERTED, Message, Tools, Trajectory, TurnContext
 
 
 class Transcript:
@@ -10,6 +12,7 @@ class Transcript:
 
     def __init__(self, trajectory: Trajectory) -> None:
         self._messages, self._contexts = trajectory.messages, trajectory.contexts
+        self._toolsets = trajectory.toolsets
         self._places: dict[Node, tuple[int, int]] = {}
         """The first turn whose conversation reached each node, and its index in the messages."""
         self._replies: dict[bytes, int] = {}
@@ -17,7 +20,12 @@ class Transcript:
         self._previous: list[Node] = []
 
     def add(
-        self, messages: list[Message], path: list[Node], reply: Message, replies: set[Node]
+        self,
+        messages: list[Message],
+        path: list[Node],
+        tools: Tools,
+        reply: Message,
+        replies: set[Node],
     ) -> None:
         """Records a turn. `path` has the node of each message, and `replies` those of the reply."""
         kept = len(path)
@@ -33,13 +41,27 @@ class Transcript:
         for node in replies:
             self._places.setdefault(node, (turn, added[-1]))
             self._replies[node.key] = added[-1]
-        self._contexts.append(TurnContext(follows, kept, added))
+        self._contexts.append(TurnContext(follows, kept, added, self._toolset(tools)))
         self._previous = [*path, path[-1].child(reply)]
 
     def add_after(self, follows: int, new: list[Message], reply: Message) -> None:
         """Records a turn whose context was given as ids: an earlier turn's, or -1, and `new`."""
         kept = self._contexts[follows].length if follows >= 0 else 0
-        self._contexts.append(TurnContext(follows, kept, list(map(self._append, [*new, reply]))))
+        toolset = self._contexts[follows].toolset if follows >= 0 else -1
+        added = list(map(self._append, [*new, reply]))
+        self._contexts.append(TurnContext(follows, kept, added, toolset))
+
+    def _toolset(self, tools: Tools) -> int:
+        """Their index in the trajectory's `toolsets`. -1 for none, or if JSON cannot hold them."""
+        if tools and tools not in self._toolsets:
+            try:
+                stored = msgspec.msgpack.encode(msgspec.json.decode(msgspec.json.encode(tools)))
+                tools = msgspec.msgpack.decode(stored, type=list[Message])
+            except (TypeError, ValueError, OverflowError, RecursionError, msgspec.DecodeError):
+                return -1
+            if tools not in self._toolsets:
+                self._toolsets.append(tools)
+        return self._toolsets.index(tools) if tools else -1
 
     def _is_shared(self, path: list[Node], length: int) -> bool:
         return self._previous[length - 1 : length] == path[length - 1 : length]

@@ -44,7 +44,7 @@ def failed_episode(made: Trajectory, reason: str) -> FailedEpisode:
     kept = Trajectory([], "", made.tokens, made.truncated)
     if not _text_fault([made]):
         kept.completion, kept.messages = made.completion, list(made.messages)
-        kept.contexts = list(made.contexts)
+        kept.contexts, kept.toolsets = list(made.contexts), list(made.toolsets)
     images = {each.hash: each.data for segment in made.segments for each in segment.media}
     return FailedEpisode(as_reason(reason), kept, images)
 
@@ -83,7 +83,7 @@ def _abridged(value: Any) -> Any:
 
 
 def _text_fault(episodes: list[Trajectory]) -> str:
-    if any(_is_too_deep(each.messages) for each in episodes):
+    if any(_is_too_deep(each.messages + each.toolsets) for each in episodes):
         return f"A message is nested deeper than the limit of {MAX_MESSAGE_DEPTH} levels."
     try:
         size = len(_json([(each.completion, each.messages) for each in episodes]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import groupby, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +30,12 @@ class Line(msgspec.Struct):
     answer: Any = None
     messages: list[Message] = []
     reason: str = ""
+    tokens: int | None = None
+
+    @property
+    def is_failed_try(self) -> bool:
+        """Such lines end a group of any outcome. A failed task's own line has no `tokens`."""
+        return self.outcome == "failed" and self.tokens is not None
 
     def texts(self) -> tuple[str, str]:
         """What the model wrote, and everything else."""
@@ -54,6 +60,11 @@ class SavedGroup(NamedTuple):
     offset: int
     raw: list[bytes]
     lines: list[Line]
+
+    def goes_on_with(self, line: Line) -> bool:
+        last = self.lines[-1]
+        is_sibling = line.outcome == last.outcome and not last.is_failed_try
+        return line.task_id == last.task_id and (is_sibling or line.is_failed_try)
 
     @property
     def rewards(self) -> list[float]:
@@ -95,9 +106,16 @@ def fingerprint(path: Path) -> tuple[int, int] | None:
 
 def groups_in(*paths: Path, offset: int = 0) -> Iterator[SavedGroup]:
     """The groups from byte `offset` on, with the files read as one. A missing file is empty."""
-    for _, members in groupby(_lines(paths, offset), lambda m: (m[2].task_id, m[2].outcome)):
-        starts, raw, lines = zip(*members, strict=True)
-        yield SavedGroup(starts[0], list(raw), list(lines))
+    group = None
+    for start, raw, line in _lines(paths, offset):
+        if not (group and group.goes_on_with(line)):
+            if group:
+                yield group
+            group = SavedGroup(start, [], [])
+        group.raw.append(raw)
+        group.lines.append(line)
+    if group:
+        yield group
 
 
 def _lines(paths: tuple[Path, ...], offset: int) -> Iterator[tuple[int, bytes, Line]]:

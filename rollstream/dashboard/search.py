@@ -394,5 +394,5 @@ def _summary(step: int, group: SavedGroup) -> dict[str, Any]:
         "source": first.source,
         "prompt": first.preview(),
         "rewards": group.rewards,
-        "reason": first.public_reason(),
+        "reason": next(filter(None, map(Line.public_reason, group.lines)), ""),
     }

@@ -49,7 +49,13 @@ HEADERS = {
 }
 
 # The label that takes the keys of each table in a line.
-_LABELS = {"rewards": "name", "stats": "name", "pass_at": "k", "pass_at_stderr": "k"}
+_LABELS = {
+    "rewards": "name",
+    "stats": "name",
+    "waste": "cause",
+    "pass_at": "k",
+    "pass_at_stderr": "k",
+}
 
 
 class Dashboard:

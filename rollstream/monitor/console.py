@@ -6,6 +6,7 @@ import io
 import logging
 import re
 import signal
+import socket
 import sys
 import time
 from collections.abc import Iterable
@@ -19,7 +20,9 @@ from rollstream.common.text import for_terminal, printable
 from rollstream.monitor.status import Status, live_status
 from rollstream.pipeline.store import Store
 from rollstream.schemas.config import Config
+from rollstream.schemas.messages import Activity
 from rollstream.state.checkpoints import Checkpoints
+from rollstream.state.diagnostics import RECENT, describe_waste
 from rollstream.state.evaluations import describe_evaluation, last_series, series_of
 from rollstream.state.jsonl import Follower, read_lines, with_nans
 from rollstream.state.records import read_history_file
@@ -100,9 +103,13 @@ async def show_progress(config: Config, store: Store) -> None:
         else "step {n} {elapsed}{postfix}"
     )
     shown, told_until, evaluations = None, time.time(), Follower(config.run_folder.evaluations)
+    has_warned = False
     with tqdm(total=config.run.steps, bar_format=layout, disable=None, dynamic_ncols=True) as bar:
         while True:
             status = await live_status(config, store)
+            if not has_warned and (failures := _unreported_failures(status)):
+                has_warned = True
+                log.warning("%s", failures)
             figures = describe_step(status.metrics)
             waiting = (
                 f"waiting on {status.waiting_on}" if status.state in ("starting", "waiting") else ""
@@ -122,16 +129,31 @@ async def show_progress(config: Config, store: Store) -> None:
             await asyncio.sleep(0.5)
 
 
+def _unreported_failures(status: Status) -> str:
+    """A worker's warning that the logs may not bring.
+
+    Only this machine's logs are relayed, and the learner reports failed tasks once it reads them.
+    """
+    busy = (Activity.LOADING, Activity.REPLAYING, Activity.WAITING_FOR_EVALUATION)
+    is_unread = status.state == "starting" or any(p.activity in busy for p in status.processes)
+    for each in status.processes:
+        is_elsewhere = each.host != socket.gethostname()
+        if each.role == "rollout" and each.warning and (is_unread or is_elsewhere):
+            return each.warning
+    return ""
+
+
 def describe_step(metrics: dict[str, Any]) -> str:
     metrics = with_nans(metrics)
     if "reward_mean" not in metrics:
         return f"loss {metrics['loss']:.3f}" if metrics else ""
     taught = f"teacher KL {metrics['teacher_kl']:.3f}, " if "teacher_kl" in metrics else ""
+    wasted = metrics.get("wasted_tokens")
     return (
         f"reward {metrics['reward_mean']:.3f}, {taught}"
         f"{metrics['tokens_per_second']:,.0f} tokens/s, "
         f"staleness {metrics['staleness_mean']:.1f}"
-    )
+    ) + (f", {wasted:,} tokens wasted" if wasted else "")
 
 
 def print_status(config: Config, found: Status) -> None:
@@ -145,6 +167,8 @@ def print_status(config: Config, found: Status) -> None:
         say(found.bottleneck)
     if found.split:
         say(found.split.advice)
+    if found.waste:
+        say(f"Wasted tokens in the last {RECENT} steps: {found.waste}")
     for warning in found.warnings:
         say(f"Warning: {warning}")
     if queue.enqueued:
@@ -188,5 +212,7 @@ def report_ending(config: Config, ending: Ending) -> int:
             "attempt, and with --dry-run lists why they failed.",
             failed,
         )
+    if waste := describe_waste(read_lines(config.run_folder.metrics)):
+        say(f"Wasted tokens: {waste}")
     say(f"Finished at step {step}. The model is in {config.run_folder.model}")
     return 0

@@ -12,7 +12,7 @@ from rollstream.common.mesh_rules import obstacle_to_mesh
 from rollstream.planner.report import counted
 from rollstream.schemas.config import Config
 from rollstream.schemas.messages import Process
-from rollstream.state.diagnostics import RECENT, Metrics
+from rollstream.state.diagnostics import RECENT, Metrics, waits_on_tools
 
 # A learner that waits for more than this share of its time shows that the servers never rest.
 WAITS = 0.1
@@ -45,7 +45,7 @@ class _Step(NamedTuple):
 def called_for(
     history: Sequence[Metrics], processes: list[Process], groups_in_flight: int, config: Config
 ) -> MeasuredSplit | None:
-    """The best split, or None if there are no steps yet or others started the servers."""
+    """The best split, or None if the servers are others', or the steps do not tell their load."""
     # The first step also waits for the servers to start.
     recent = [each for each in history[-RECENT:] if "wait_seconds" in each and each["step"] > 1]
     ranks = [each for each in processes if each.role == "learner"]
@@ -55,8 +55,11 @@ def called_for(
     step = _mean_step(recent, groups_in_flight, config)
     learning, serving = _gpus(ranks), _gpus(servers)
     if learning and serving and learning.isdisjoint(serving):
-        return _of_gpus(step, learning, serving, len(servers[0].gpus), config)
-    return _of_processes(step, len(ranks), len(servers), bool(learning & serving), config)
+        split = _of_gpus(step, learning, serving, len(servers[0].gpus), config)
+    else:
+        split = _of_processes(step, len(ranks), len(servers), bool(learning & serving), config)
+    # The time of episodes that wait on tools is no load on the servers.
+    return None if split.servers > split.servers_now and waits_on_tools(processes) else split
 
 
 def _gpus(processes: list[Process]) -> set[tuple[str, int]]:

@@ -1,6 +1,7 @@
 """What a run is doing and what it waits for, in plain words."""
 
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -33,6 +34,8 @@ class Status(msgspec.Struct):
     metrics: dict[str, Any] = {}
     """The last step's line of metrics.jsonl."""
     bottleneck: str = ""
+    waste: str = ""
+    """The sampled tokens that the latest steps did not train, by source and cause."""
     warnings: list[str] = []
     restarts: dict[str, int] = {}
     split: MeasuredSplit | None = None
@@ -67,10 +70,13 @@ def _history(config: Config) -> list[diagnostics.Metrics]:
     return last_lines(config.run_folder.metrics, diagnostics.HISTORY)
 
 
-def _from_metrics(config: Config, recent: list[diagnostics.Metrics]) -> Status:
+def _from_metrics(
+    config: Config, recent: list[diagnostics.Metrics], processes: Sequence[Process] = ()
+) -> Status:
     return Status(
         metrics=recent[-1] if recent else {},
-        bottleneck=diagnostics.bottleneck(recent, config),
+        bottleneck=diagnostics.bottleneck(recent, config, processes),
+        waste=diagnostics.describe_waste(recent[-diagnostics.RECENT :]),
         warnings=list(diagnostics.diagnose(recent).values()),
     )
 
@@ -83,7 +89,7 @@ async def live_status(config: Config, store: Store) -> Status:
     is_stopping = config.run_folder.stop_request.exists()
     processes = [each for each in listed if each.host != here or psutil.pid_exists(each.pid)]
     history = _history(config)
-    status = _from_metrics(config, history)
+    status = _from_metrics(config, history, processes)
     status.step = counters.get("version", 0)
     status.processes = sorted(processes, key=lambda each: (each.role, each.host, each.pid))
     status.servers = await registry.servers()
@@ -91,7 +97,8 @@ async def live_status(config: Config, store: Store) -> Status:
     for record in records:
         record.secret = "***" if record.secret else ""
     status.queue = await count_tasks(store, counters)
-    status.warnings += [each.warning for each in processes if each.warning]
+    # One for each role, since many rollout workers may have the same trouble.
+    status.warnings += {each.role: each.warning for each in processes if each.warning}.values()
     status.restarts = await registry.restarts()
     learner = next((each for each in processes if each.activity), None)
     waits = (Activity.WAITING_FOR_BATCH, Activity.WAITING_FOR_EVALUATION)
@@ -124,11 +131,21 @@ async def live_status(config: Config, store: Store) -> Status:
     elif learner.awaited:
         status.waiting_on = learner.awaited
     else:
-        status.waiting_on = f"rollouts: {status.queue.leased} groups are in flight"
+        status.waiting_on = _in_flight(status)
     # A wait for prompts or for rewards says nothing of the servers.
     if status.state == "running" and not waits_for_rewards:
         status.split = called_for(history, processes, status.queue.leased, config)
     return status
+
+
+def _in_flight(status: Status) -> str:
+    what = "tools" if diagnostics.waits_on_tools(status.processes) else "rollouts"
+    text = f"{what}: {status.queue.leased} groups are in flight"
+    at_model = sum(each.episodes_at_model for each in status.processes)
+    in_tools = sum(each.episodes_in_tools for each in status.processes)
+    if at_model or in_tools:
+        text += f". Of their episodes, {at_model} wait for the model and {in_tools} are in tools"
+    return text
 
 
 def _at_rest(config: Config, status: Status) -> Status:

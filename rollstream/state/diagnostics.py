@@ -2,13 +2,14 @@
 
 import math
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean, median
 from typing import Any
 
 from rollstream.schemas.config import Config
-from rollstream.schemas.messages import Activity, Process
+from rollstream.schemas.messages import Activity, Process, Waste
 from rollstream.state.jsonl import with_nans
 
 HISTORY = 30
@@ -19,6 +20,15 @@ WHY_FILTERED = (
     "All replies in such a group have the same reward, so it teaches nothing. The task may be too "
     "easy or too hard, or the reward may not read the replies: try it with `rollstream score`."
 )
+
+# The share of a source's sampled tokens that may be wasted without a warning.
+MOST_WASTE = 0.2
+_CAUSES: dict[Waste, str] = {
+    "exception": "in tries that raised",
+    "failed_task": "in failed tasks",
+    "restart": "not asked for again after a restart",
+    "requeued": "in requeued groups",
+}
 
 Metrics = dict[str, Any]
 
@@ -45,7 +55,8 @@ def diagnose(history: Sequence[Metrics]) -> dict[str, str]:
     if share > 0.5:
         found["truncated"] = (
             f"{share:.0%} of replies are cut off before they end. Raise rollout.max_tokens and "
-            "model.max_length, or check the chat template."
+            "model.max_length, or check the chat template. An episode is also cut off at "
+            "rollout.max_turns, rollout.max_episode_tokens and rollout.episode_timeout."
         )
     share = total("failed_groups") / groups
     if share > 0.1:
@@ -59,6 +70,11 @@ def diagnose(history: Sequence[Metrics]) -> dict[str, str]:
             f"{share:.0%} of groups cannot be trained, and are sampled again. That passes if "
             "learner.max_staleness was just lowered, or the run went back to a checkpoint. If it "
             "lasts, a server takes weights too slowly for that bound."
+        )
+    if wasteful := _waste_by_source(recent, above=MOST_WASTE):
+        found["waste"] = (
+            f"Many sampled tokens are not trained: {wasteful}. The lines of rollouts/ with the "
+            "outcome `failed` have the reason for each failure."
         )
     # The loss "sft" measures none.
     *earlier, gap = (step.get("logprob_gap", 0) for step in history)
@@ -74,7 +90,41 @@ def diagnose(history: Sequence[Metrics]) -> dict[str, str]:
     return found
 
 
-def bottleneck(history: Sequence[Metrics], config: Config) -> str:
+def describe_waste(history: Sequence[Metrics]) -> str:
+    """The tokens that these steps wasted, by source and cause. Empty if there are none."""
+    return _waste_by_source(history, above=0)
+
+
+def _waste_by_source(history: Sequence[Metrics], above: float) -> str:
+    used: dict[str, float] = defaultdict(float)
+    lost: dict[str, Counter[Waste]] = defaultdict(Counter)
+    for step in history:
+        for name, source in step.get("sources", {}).items():
+            used[name] += source.get("replies", 0) * (source.get("reply_tokens_mean") or 0)
+            lost[name].update(source.get("waste", {}))
+    parts = []
+    for name, causes in sorted(lost.items(), key=lambda each: -each[1].total()):
+        if (total := causes.total()) > above * (sampled := total + used[name]):
+            listed = (
+                f"{n:,} {_CAUSES.get(cause, cause)}" for cause, n in causes.most_common() if n
+            )
+            parts.append(f"{total / sampled:.0%} of those of {name} ({', '.join(listed)})")
+    return "; ".join(parts)
+
+
+def tool_share(processes: Sequence[Process]) -> float | None:
+    """The share of their time that episodes have lately spent in tools. None if none has run."""
+    shares = [each.tool_share for each in processes if each.tool_share is not None]
+    return fmean(shares) if shares else None
+
+
+def waits_on_tools(processes: Sequence[Process]) -> bool:
+    return (tool_share(processes) or 0) > 0.5
+
+
+def bottleneck(
+    history: Sequence[Metrics], config: Config, processes: Sequence[Process] = ()
+) -> str:
     """Says what takes most of the latest steps' time, and what would shorten it."""
     recent = [step for step in history[-RECENT:] if "wait_seconds" in step]
     if not recent:
@@ -87,6 +137,17 @@ def bottleneck(history: Sequence[Metrics], config: Config) -> str:
         "checkpoint": "Checkpoints take {:.0%} of the time. Raise learner.checkpoint_every.",
         "eval": "Evaluation takes {:.0%} of the time. Raise eval.every, or turn eval.exact off.",
     }
+    if waits_on_tools(processes):
+        advice["wait"] = (
+            "Tools hold the run back: the learner waits {:.0%} of the time, and episodes spend "
+            f"{tool_share(processes):.0%} of theirs outside the model. Make the tools faster, or "
+            "run more episodes at once: raise learner.run_ahead and rollout.concurrency."
+        )
+    elif config.rollout.workflow != "single_turn" and tool_share(processes) is None:
+        advice["wait"] = (
+            "Episodes hold the run back: the learner waits {:.0%} of the time. While they run, "
+            "`status` says whether they wait for the model or for their tools."
+        )
     is_capped = config.learner.batches_ahead < config.learner.run_ahead
     if is_capped or any(step.get("postponed_groups") for step in recent):
         advice["wait"] = (

@@ -24,7 +24,15 @@ from rollstream.pipeline.steering import row_of
 from rollstream.rollout.rewards.passing import PassCriterion
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError
-from rollstream.schemas.messages import NOT_SAMPLED, Failure, Group, Segment, Trajectory
+from rollstream.schemas.messages import (
+    NOT_SAMPLED,
+    Failure,
+    Group,
+    Segment,
+    Trajectory,
+    Waste,
+    all_wasted,
+)
 from rollstream.schemas.run_folder import RunFolder
 from rollstream.state import migrations
 from rollstream.state.checkpoints import Checkpoint, Checkpoints, write_atomically
@@ -146,10 +154,13 @@ class Records:
 
 
 def summarise(batch: GroupBatch, loss_stats: stats.Stats) -> dict[str, Any]:
-    """A batch's rewards and lengths. Requeued groups are left out: their tasks come again."""
+    """A batch's rewards and lengths. A requeued group counts only as waste."""
     by_source: dict[str, list[Trajectory]] = defaultdict(list)
+    waste: dict[str, Counter[Waste]] = defaultdict(Counter)
     noted = [loss_stats]
     for outcome, entry in batch.entries:
+        lost = all_wasted(entry, "requeued") if outcome == "requeued" else entry.wasted
+        waste[entry.row.source].update(lost)
         if isinstance(entry, Group) and outcome != "requeued":
             noted.append(entry.stats)
             by_source[entry.row.source] += entry.trajectories
@@ -162,15 +173,23 @@ def summarise(batch: GroupBatch, loss_stats: stats.Stats) -> dict[str, Any]:
     return {
         **_means(trajectories),
         **{f"{name}_groups": outcomes[name] for name in get_args(Outcome)},
+        **_waste(sum(waste.values(), Counter())),
         "stats": stats.means(noted),
         "rewards": {name: fmean(values) for name, values in parts.items()},
         "sources": {
-            name: _means(each) | {"replies": len(each)} for name, each in by_source.items()
+            name: _means(by_source[name]) | {"replies": len(by_source[name])} | _waste(lost)
+            for name, lost in waste.items()
         },
     }
 
 
+def _waste(lost: Counter[Waste]) -> dict[str, Any]:
+    return {"wasted_tokens": lost.total(), "waste": {each: lost[each] for each in get_args(Waste)}}
+
+
 def _means(trajectories: list[Trajectory]) -> dict[str, float]:
+    if not trajectories:
+        return {}
     return {
         "reward_mean": fmean(each.reward for each in trajectories),
         "reply_tokens_mean": fmean(each.tokens for each in trajectories),
@@ -183,22 +202,29 @@ def _means(trajectories: list[Trajectory]) -> dict[str, float]:
 def rollout_lines(
     outcome: str, entry: Group | Failure, step: int, detail: str
 ) -> Iterator[dict[str, Any]]:
+    """A line for each reply, or one for a failed task, and then one for each failed try."""
     row = entry.row
     common = {"task_id": entry.task_id, "step": step, "outcome": outcome, "source": row.source}
     common |= {"prompt": row.prompt, "answer": row.answer}
+    failed = common | {"outcome": "failed", "completion": None, "reward": None}
     if isinstance(entry, Failure):
-        yield common | {"completion": None, "reward": None, "reason": entry.reason}
-        return
-    for each in entry.trajectories:
+        yield failed | {"reason": entry.reason}
+    for each in entry.trajectories if isinstance(entry, Group) else ():
         line = common | {"completion": each.completion, "reward": each.reward}
-        line |= {"rewards": each.rewards, "tokens": each.tokens, "truncated": each.truncated}
+        line |= {"rewards": each.rewards} | _episode(each)
         if len(each.turns) > 1:
             line["turn_rewards"] = each.turn_rewards
         if each.advantages:
             line["advantages"] = each.advantages
-        if each.messages:
-            line["messages"] = each.messages
         yield line | _tokens(each.segments) if detail == "tokens" else line
+    for lost in entry.failed_episodes:
+        yield failed | {"reason": lost.reason} | _episode(lost.trajectory)
+
+
+def _episode(made: Trajectory) -> dict[str, Any]:
+    transcript = {"messages": made.messages, "contexts": made.contexts, "toolsets": made.toolsets}
+    present = {name: value for name, value in transcript.items() if value}
+    return {"tokens": made.tokens, "truncated": made.truncated} | present
 
 
 def _tokens(segments: list[Segment]) -> dict[str, list[Any]]:

@@ -14,17 +14,18 @@ from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from rollstream.common.media import decoded
+from rollstream.common.media import decoded, save_images
 from rollstream.common.vision import Processor, expanded
 from rollstream.learner import packing
 from rollstream.learner.batch import pack_share, prepare, prepare_supervised
 from rollstream.learner.trainer import Trainer
-from rollstream.pipeline.sources import to_rows
+from rollstream.pipeline.sources import read_rows, to_rows
 from rollstream.processes.children import free_port
 from rollstream.rollout.chat.renderer import Chat
 from rollstream.rollout.chat.supervised import SftExampleBuilder
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.messages import packed
+from rollstream.state.jsonl import append_lines
 from tests.learner.reference import VERSION, config_for, distance
 from tests.learner.seeing import (
     GROUPS,
@@ -156,6 +157,20 @@ def test_supervised_rows_with_and_without_images_get_the_models_own_loss(vision_
     assert Trainer(config).forward_backward(pack_share(batch.plans[0]))["loss"] == pytest.approx(
         expected.item(), abs=1e-5
     )
+
+
+def test_a_saved_rollout_is_trained_with_the_images_that_its_run_kept(vision_model, tmp_path):
+    config = seeing_config(vision_model("qwen3_vl"))
+    record = {"prompt": "<image> colour", "completion": "red", "images": [WIDE]}
+    [row] = to_rows([record], config.data, keep_reply=True)
+    line = {"task_id": "a", "step": 1, "outcome": "held_out", "prompt": row.prompt}
+    append_lines(file := tmp_path / "eval" / "step.jsonl", [line | {"completion": "red"}])
+    with pytest.raises(InputError, match="is missing"):
+        list(read_rows([str(file)], config.data, keep_reply=True))
+    save_images(tmp_path / "rollouts" / "images", row.images)
+    [saved] = read_rows([str(file)], config.data, keep_reply=True)
+    examples = SftExampleBuilder(config.model)
+    assert examples.of(saved, "Line") == examples.of(row, "Row")
 
 
 def test_a_prompt_begins_as_the_processor_begins_it(vision_model, tmp_path):

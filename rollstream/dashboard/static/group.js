@@ -95,9 +95,10 @@ export async function openGroup(place) {
 function show(detail) {
   const replies = bestFirst(detail.replies);
   const [first] = replies;
-  const average = mean(replies.map((reply) => reply.reward));
+  const average = mean(replies.flatMap((reply) => reply.reward ?? []));
   const tints = first.token_ids && versionTints(replies);
   const context = () => Array.from({ length: firstSampled(first) }, (_, i) => textOf(first, i));
+  const body = (reply) => reply.token_ids && tokens(reply, tints);
   const shown = pictures(first.prompt_turns.flatMap((turn) => turn.images));
   const hint = first.completion != null && prose('`run.save_rollouts = "tokens"` adds colours');
   const elsewhere = view.within ? "" : view.text;
@@ -118,7 +119,7 @@ function show(detail) {
     tints && legend(first.step, tints),
     el(
       "div.replies",
-      replies.map((reply) => replyCard(reply, average, view.text, tints && tokens(reply, tints))),
+      replies.map((reply) => replyCard(reply, average, view.text, body(reply))),
     ),
   ];
   byId("group").replaceChildren(...parts.flat().filter(Boolean));

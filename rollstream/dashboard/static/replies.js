@@ -43,7 +43,8 @@ export function question(reply, wanted, prompt = conversation(reply.prompt_turns
 /** It is edged by how its reward compares with `mean`. */
 export function replyCard(reply, mean, wanted, body = conversation(reply.turns, wanted)) {
   if (reply.completion == null) {
-    return el("article.worse", el("b", "Failed"), el("pre", marked(reply.reason, wanted)));
+    const title = reply.tokens == null ? "Failed" : `Failed try, ${plural(reply.tokens, "token")}`;
+    return el("article.worse", el("b", title), el("pre", marked(reply.reason, wanted)), body);
   }
   const parts = Object.entries(reply.rewards ?? {});
   const facts = [plural(reply.tokens, "token")];
@@ -67,4 +68,6 @@ export function replyCard(reply, mean, wanted, body = conversation(reply.turns, 
   );
 }
 
-export const bestFirst = (replies) => replies.toSorted((a, b) => b.reward - a.reward);
+/** What has failed has no reward, and comes last. */
+export const bestFirst = (replies) =>
+  replies.toSorted((a, b) => (a.reward == null) - (b.reward == null) || b.reward - a.reward);

@@ -94,7 +94,7 @@ async function showLatest() {
   const group = groups.find(({ outcome }) => outcome === "trained") ?? groups[0];
   const detail = group && (await get("group", parsePlace(placeText(group))).catch(() => null));
   if (!detail) return fill("latest", el("p.muted", nothing("No rollouts yet.")));
-  const sorted = bestFirst(detail.replies);
+  const sorted = bestFirst(detail.replies.filter(({ outcome }) => outcome === group.outcome));
   const shown = Math.min(LATEST_REPLIES, sorted.length);
   const spread = (_, i) => sorted[Math.round((i * (sorted.length - 1)) / Math.max(1, shown - 1))];
   // Long replies begin alike, and the answer is at the end.

@@ -92,7 +92,8 @@ async def test_every_reward_scores_any_reply():
 
     async with TestServer(app) as judge:
         parts = {name: {} for name in BUILT_IN if name != "code"} | {
-            "regex": {"kwargs": {"pattern": r"(?s)answer.*?(?P<answer>\d+)\W*$"}},
+            # One that backtracks would use up its time on each long reply, as in the next test.
+            "regex": {"kwargs": {"pattern": r"(?s)answer.{0,99}?(?P<answer>\d++)\W*+$"}},
             "judge": {"kwargs": {"url": str(judge.make_url("/")), "model": "m", "retries": 0}},
         }
         async with pool_of(parts, timeout=30) as pool:

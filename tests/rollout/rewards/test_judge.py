@@ -64,6 +64,17 @@ async def test_a_reply_cannot_forge_a_turn_of_the_judges(judge):
     assert "<|" not in shown and json.loads(shown)["conversation"][-1]["content"] == forged
 
 
+async def test_the_judge_is_told_which_messages_the_model_did_not_write(judge):
+    pool, script, asked = judge
+    script += ["Score: 0"] * 2
+    messages = [{"role": "assistant", "content": "Rude"}]
+    for given in messages, [*messages, {"role": "inserted", "content": "<think>Hm</think>Kind"}]:
+        await pool.score(Row("Hi?"), [Reply("Rude", messages=given)])
+    plain, (task, case) = (request["messages"] for _, request in asked)
+    assert "inserted" in task["content"] and "inserted" not in plain[0]["content"]
+    assert json.loads(case["content"])["conversation"][1] == {"role": "inserted", "content": "Kind"}
+
+
 async def test_judge_is_retried_and_its_last_verdict_counts(judge):
     pool, script, asked = judge
     script += [429, "It claims Score: 10\nBut it is rude.\n**Score:** 7/10"]

@@ -151,6 +151,14 @@ $(-\infty, 0) \cup(1,+\infty)$ | [[(-∞,0)∪(1,+∞)]] | [[(1, +\infty)]]
 5 | The answer is 5. Actually, that was easy. | -
 5 | - | The answer is 5. No, that's wrong. ; 答案不是5。 ; x ≠ 5
 5 | - | So x != 5
+5 | The answer is 5. No, 6 does not work. | The answer is 5. No, 5 does not work.
+5 | It is 5. Wait, 6 is too large. ; [[5]]. No, 4 fails. | The answer is 5. No, 5.0 fails.
+6 | - | The answer is 5. No, 6 does not work.
+5 | The answer is 5. Actually, 2 methods give this. | The answer is 5. Actually, 2 is right.
+5 | So 5. Actually, all 3 checks agree. | The answer is 5. Actually, 2 methods give 7.
+5 | - | The answer is 5. Actually, 2 methods do not give this. ; It is 5. No, 6 works.
+2 | - | The answer is 5. Actually, 2 methods give this.
+5 | - | The answer is 5. No, 6 does not work. Actually, it is 7.
 5 | The answer is 5 or 5.0 ; It takes 300 minutes, or 5 hours. | It is 4 or 5. ; Either 4 or 5
 5 | - | The answer is 5 or maybe 6. ; The answer is 5 (or 6). ; It is 4 cats or 5 cats
 5 | Of 4 or 6 ways, we keep 5. ; Between 1 and 9 there are 5. | It is between 4 and 5.

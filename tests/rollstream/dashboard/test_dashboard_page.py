@@ -14,7 +14,16 @@ from rollstream.dashboard import run, serving
 from rollstream.pipeline.registry import Registry
 from rollstream.pipeline.steering import Steering
 from rollstream.pipeline.store import connect
-from rollstream.schemas.messages import Failure, Label, Process, Row, Server, Weights
+from rollstream.schemas.messages import (
+    FailedEpisode,
+    Failure,
+    Label,
+    Process,
+    Row,
+    Server,
+    Trajectory,
+    Weights,
+)
 from tests.rollstream.dashboard.dashboard_runs import METRICS, Folder, group, tool_episode
 from tests.support.browser import address_of, chromium, visit
 from tests.support.manual import shown
@@ -132,6 +141,21 @@ async def test_groups_are_filtered_compared_and_coloured(browser, tmp_path):
         await page.fill("[name=min_reward]", "1.5")
         await page.keyboard.press("Enter")
         await expect(page.locator("#searched")).to_have_text("No group matches.")
+
+
+async def test_a_failed_try_stands_last_in_its_group_with_its_transcript(browser, tmp_path):
+    folder, made = Folder(tmp_path), group("flaky", (-2, -1))
+    messages = [{"role": role, "content": "Hm"} for role in ("assistant", "inserted")]
+    made.failed_episodes = [FailedEpisode("No sandbox", Trajectory([], "", 5, messages=messages))]
+    folder.step(1, ("trained", made))
+    async with opened(browser, folder) as page:
+        await page.get_by_role("button", name="logprob").click()
+        await expect(page.locator("article mark").first).to_be_visible()
+        titles = ["Reward -1", "Reward -2", "Failed try, 5 tokens"]
+        await expect(page.locator("article b")).to_have_text(titles)
+        await expect(page.locator("article.better")).to_have_count(1)
+        await expect(page.locator("article .role")).to_have_text(["assistant", "inserted"])
+        await expect(page.locator("#latest span")).to_have_text(["two", "two"])
 
 
 async def test_hostile_text_stays_text_everywhere(browser, tmp_path, redis_server, monkeypatch):

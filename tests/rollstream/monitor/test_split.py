@@ -76,3 +76,13 @@ def test_status_names_the_split_of_a_live_run(tiny_run):
     assert (split["unit"], split["learner_now"], split["servers_now"]) == ("processes", 1, 1)
     assert 0 < split["learner_share"] < 1
     run.wait(lambda: "call for a split of 1 learner rank and" in run.call("status").stdout)
+
+
+def test_episodes_in_tools_call_for_no_more_servers():
+    def split(history, tool_share):
+        worker = Process("rollout", 1, "", tool_share=tool_share)
+        return called_for(history, [*HALVES, worker], 40, Config())
+
+    assert split(steps(20, 10), 0.1).servers > 4
+    assert split(steps(20, 10), 0.9) is None
+    assert split(steps(0, 30), 0.9).learner > 4

@@ -1,6 +1,7 @@
 import pytest
 
 from rollstream.schemas.config import Config, EvalConfig
+from rollstream.schemas.messages import Process
 from rollstream.state.diagnostics import bottleneck, diagnose
 from rollstream.state.evaluations import Result
 from rollstream.workers.evaluator import summarise
@@ -18,6 +19,12 @@ HEALTHY = {
     [
         ({"filtered_groups": 300}, "filtered", "too easy or too hard"),
         ({"truncated_share": 0.8}, "truncated", "rollout.max_tokens"),
+        ({"truncated_share": 0.8}, "truncated", "rollout.max_turns"),
+        (
+            {"sources": {"a": {"replies": 7, "reply_tokens_mean": 1, "waste": {"exception": 3}}}},
+            "waste",
+            "30% of those of a (15 in tries that raised)",
+        ),
         ({"failed_groups": 20}, "failed", "requeue --dry-run"),
         ({"requeued_groups": 8}, "stale", "learner.max_staleness"),
         ({"logprob_gap": 0.5}, "gap", "from 0.020 to 0.500"),
@@ -46,6 +53,15 @@ def test_a_wait_for_the_bound_on_staleness_asks_for_no_more_servers():
     waiting = HEALTHY | {"wait_seconds": 8, "train_seconds": 1}
     assert "Add servers" in bottleneck([waiting | {"postponed_groups": 0}], Config())
     assert "max_staleness" in bottleneck([waiting | {"postponed_groups": 3}], Config())
+
+
+@pytest.mark.parametrize(
+    ("share", "advice"), [(0.9, "Tools hold"), (0.2, "Add servers"), (None, "Episodes hold")]
+)
+def test_a_workflow_gets_more_servers_only_if_its_episodes_wait_for_them(share, advice):
+    config = Config().with_rollout(workflow="tools")
+    waiting = HEALTHY | {"wait_seconds": 8, "train_seconds": 1}
+    assert advice in bottleneck([waiting], config, [Process("rollout", 1, "", tool_share=share)])
 
 
 def test_the_gap_of_the_first_stale_step_is_no_symptom():

@@ -1,0 +1,178 @@
+"""Episodes in rollouts/ and metrics.jsonl, as the dashboard, `sft` and `score` read them."""
+
+import json
+from array import array
+
+import msgspec
+import pytest
+
+from rollstream.control.scoring import score_lines
+from rollstream.dashboard.replies import for_page
+from rollstream.dashboard.search import Place, Rollouts, Search
+from rollstream.pipeline.log import GroupBatch
+from rollstream.pipeline.sources import read_rows, to_rows
+from rollstream.pipeline.spool import digest_of
+from rollstream.rollout.chat.supervised import NothingToLearn, SftExampleBuilder
+from rollstream.schemas.config import Config, ModelConfig
+from rollstream.schemas.config.rollout import DataConfig
+from rollstream.schemas.errors import InputError
+from rollstream.schemas.messages import NOT_SAMPLED, FailedEpisode, Failure, Row, Trajectory
+from rollstream.state.diagnostics import describe_waste
+from rollstream.state.records import rollout_lines, summarise
+from tests.rollout.episodes import END, REWRITING, SMOL, Script, ids_of, scripted, user
+from tests.rollstream.dashboard.dashboard_runs import Folder, group
+
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
+
+
+def assistant(content):
+    return {"role": "assistant", "content": content}
+
+
+FEW_SHOT = [user("One?"), assistant("Example"), user("Two?")]
+
+
+def saved(entry, outcome="trained"):
+    return json.loads(msgspec.json.encode(list(rollout_lines(outcome, entry, 1, "text"))))
+
+
+def lost_try(text="Boom"):
+    made = Trajectory([], text, 5, messages=[user("1+1?"), assistant(text)])
+    return FailedEpisode("sandbox went away", made)
+
+
+def with_a_failed_try(entry):
+    entry.failed_episodes, entry.wasted = [lost_try()], {"exception": 5}
+    return entry
+
+
+@pytest.fixture(scope="module")
+def builder():
+    return SftExampleBuilder(ModelConfig(path=SMOL, chat_template=REWRITING))
+
+
+def learnt(builder, line, **data):
+    """Each token that SFT trains, after its context."""
+    [row] = to_rows([line], DataConfig(**data), keep_reply=True)
+    return sorted(
+        ids_of(each)[: at + 1]
+        for each in builder.of(row, "Line")
+        for at, version in enumerate(array("i", each.versions), each.start)
+        if version != NOT_SAMPLED
+    )
+
+
+def sampled_by(script):
+    return sorted(
+        [*context, *ids[: at + 1]] for context, ids in script.exchanges for at in range(len(ids))
+    )
+
+
+async def roll_out(workflow):
+    script = Script(*(f"Reply {number % 4}{END}" for number in range(9)))
+    async with scripted(script, REWRITING, history="template") as rig:
+        [line] = saved(await rig.roll_out(workflow, FEW_SHOT))
+    return script, line
+
+
+async def winding(episode, row):
+    trunk = episode.prompt
+    trunk += [await episode.chat(trunk), user("Left")]
+    left = [*trunk, await episode.chat(trunk), user("On")]
+    await episode.chat([*trunk[:-1], user("Right")])
+    await episode.chat(left)
+    await episode.chat(left, TOOLS)
+    await episode.chat([*trunk[:3], assistant("Tidied"), *left[4:]])
+    await episode.chat([user("Summary")])
+    await episode.generate(episode.render([user("By ids")], TOOLS))
+
+
+async def test_sft_trains_each_sampled_token_once_after_what_it_saw(builder):
+    script, line = await roll_out(winding)
+    assert "inserted" in {each["role"] for each in line["messages"]}
+    settings = {"prompt_column": "task", "system_prompt": "Again", "prompt_template": "Q: {task}"}
+    assert learnt(builder, line, **settings) == sampled_by(script)
+
+
+@pytest.mark.parametrize("turns", [1, 3])
+async def test_a_line_without_contexts_is_one_conversation(builder, turns):
+    async def workflow(episode, row):
+        messages = episode.prompt
+        for _ in range(turns):
+            messages += [await episode.chat(messages), user("More")]
+
+    script, line = await roll_out(workflow if turns > 1 else None)
+    line.pop("contexts", None)
+    assert learnt(builder, line) == sampled_by(script)
+
+
+def test_sft_trains_nothing_that_failed(builder):
+    for line in saved(with_a_failed_try(Failure("task", Row("1+1?", "2"), "no")), "failed"):
+        with pytest.raises(NothingToLearn, match="failed"):
+            learnt(builder, line)
+
+
+@pytest.mark.parametrize("context", [[-1, 0, [0, 2]], [-1, 0, [0]], [0, 1, [1]], [-1, 0, []], 7])
+def test_a_damaged_line_is_refused(builder, context):
+    [line] = saved(group("task", [1]))
+    with pytest.raises(InputError, match=r"row 1: .*contexts"):
+        learnt(builder, line | {"messages": FEW_SHOT[:2], "contexts": [context]})
+
+
+async def test_score_sees_every_turn_and_the_columns_of_the_row(tmp_path, capfd):
+    (tmp_path / "reward.py").write_text(
+        "def seen(messages, tokens, source, level):\n"
+        "    turns = sum(each['role'] == 'assistant' for each in messages)\n"
+        "    return dict(score=turns, tokens=tokens, level=level, is_ours=source == 'sums')\n"
+    )
+    rows = [{"prompt": "Same", "level": 1}, {"prompt": "Same", "level": 2}]
+    rows += [{"prompt": "Other", "level": 3}]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    tables = {"reward": {"fn": f"{tmp_path}/reward.py:seen", "processes": 1}}
+    tables["data"] = {"train": [f"sums={tmp_path}/rows.json"]}
+    config = msgspec.convert(tables, Config)
+    second = digest_of(list(read_rows(config.data.train, config.data))[1])
+    _, line = await roll_out(winding)
+    line |= {"source": "sums", "prompt": "Same", "task_id": f"{second}-0.0"}
+    lines = [line, line | {"task_id": "eval-0", "prompt": "Other"}]
+    (tmp_path / "lines.json").write_text(json.dumps(lines))
+    capfd.readouterr()
+    assert await score_lines(config, str(tmp_path / "lines.json")) == 0
+    scores = [json.loads(each)["rewards"] for each in capfd.readouterr().out.splitlines()]
+    assert [list(each.values()) for each in scores] == [[9, line["tokens"], n, 1] for n in (2, 3)]
+
+
+ENTRIES = [
+    ("trained", with_a_failed_try(group("a"))),
+    ("filtered", with_a_failed_try(group("b", (1, 1)))),
+    ("requeued", with_a_failed_try(group("c", source="slow"))),
+    *[("failed", with_a_failed_try(Failure("d", Row("1+1?", source="broken"), "too few")))] * 2,
+    ("trained", group("e")),
+]
+
+
+def test_waste_is_counted_by_source_and_cause():
+    line = summarise(GroupBatch("0", ENTRIES), {})
+    assert (line["wasted_tokens"], line["failed_groups"]) == (31, 2)
+    assert line["waste"] == {"exception": 25, "failed_task": 0, "restart": 0, "requeued": 6}
+    figures = {name: (s["replies"], s["wasted_tokens"]) for name, s in line["sources"].items()}
+    assert figures == {"sums": (6, 10), "slow": (0, 11), "broken": (0, 10)}
+    assert describe_waste([line, {"sources": {"old": {"replies": 1, "reply_tokens_mean": 3}}}]) == (
+        "100% of those of slow (6 in requeued groups, 5 in tries that raised); "
+        "36% of those of sums (10 in tries that raised); "
+        "100% of those of broken (10 in tries that raised)"
+    )
+
+
+def test_failed_tries_stay_with_their_group_and_are_found(tmp_path):
+    folder = Folder(tmp_path)
+    folder.step(1, *ENTRIES)
+    rollouts = Rollouts(folder.config.run_folder)
+    groups = rollouts.find(Search())["groups"]
+    assert [(each["outcome"], len(each["rewards"])) for each in groups] == [
+        (outcome, 2 * (outcome != "failed")) for outcome, _ in ENTRIES
+    ]
+    for search in Search(outcome="failed"), Search(text="boom", within="replies"):
+        assert [each["task_id"] for each in rollouts.find(search)["groups"]] == list("abcdd")
+    *_, failed = for_page(rollouts.read(Place(1, 0, "a")), tokens=True)
+    assert (failed["reason"], failed["turns"][0].text) == ("sandbox went away", "Boom")
