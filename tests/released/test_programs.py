@@ -16,13 +16,13 @@ import rollstream
 from tests.released import surface
 from tests.support.runs import ROLLSTREAM, Run
 
-# They trade memory for time and change no result, so an unset one may be left for us to choose.
 # CHANGELOG.md has each with its upgrade step. An unset `reward.fn` is still `math`.
 NEW_DEFAULTS = {
     "reward.fn": ("math", ""),
     "learner.max_staleness": (8, None),
     "eval.samples": (1, None),
 }
+# They trade memory for time and change no result, so an unset one may be left for us to choose.
 MAY_BE_CHOSEN = ("activation_checkpointing", "offload_optimizer")
 
 
