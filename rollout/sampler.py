@@ -27,13 +27,13 @@ from rollstream.rollout.client import InferenceClient, all_or_first_error
 from rollstream.rollout.failures import Failures
 from rollstream.rollout.gateway import Gateway
 from rollstream.rollout.journal import TaskJournal
+from rollstream.rollout.playing import OWN_REWARD, Player
 from rollstream.rollout.protocol import Sampling, derive_seed
 from rollstream.rollout.teacher import Teacher, open_teacher
 from rollstream.rollout.trajectory import TrajectoryBuilder, reply_of
 from rollstream.rollout.watchdog import interruptible
 from rollstream.rollout.workflows.environment import EnvironmentWorkflow
 from rollstream.rollout.workflows.episode import Episode, Workflow
-from rollstream.rollout.workflows.playing import OWN_REWARD, Player
 from rollstream.rollout.workflows.tools import ToolsWorkflow
 from rollstream.schemas.config import Config
 from rollstream.schemas.config.rollout import RolloutConfig

@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
+from rollstream.rollout import playing
 from rollstream.rollout.sampler import GroupFailed, GroupSampler, failure_of
-from rollstream.rollout.workflows import playing
 from rollstream.schemas.errors import TaskError
 from rollstream.schemas.messages import Row, Score, Task
 from tests.rollout.episodes import END, Script, encode, scripted, turns

@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from rollstream.common.config_files import load_config
+from rollstream.rollout import playing
 from rollstream.rollout.sampler import load_workflow
-from rollstream.rollout.workflows import playing
 from rollstream.schemas.errors import InputError, TaskError
 from tests.rollout.episodes import END, Script, encode, scripted, text_of, turns, user
 from tests.support.faults import ready
