@@ -14,7 +14,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks import curriculum, figures, memory, throughput, time_to_reward
+from benchmarks import curriculum, figures, memory, slow_tasks, throughput, time_to_reward
 from benchmarks.held_out import HeldOut
 from benchmarks.time_to_reward import Clock, until_target
 from benchmarks.workload import EOS, TINY, WORKLOADS, write_model, write_tokenizer, write_workload
@@ -367,6 +367,20 @@ def test_the_curriculum_benchmark_counts_filtered_rollouts_up_to_the_target(run)
     output = run(shown("python -m benchmarks.curriculum"), "--seeds 1 --target 0 --hard 10")
     found = json.loads(output.splitlines()[-1])["rollouts"]
     assert found == {"plain": [0], "retiring": [0]}, "the initial weights reach a target of 0"
+
+
+def test_the_benchmark_of_slow_tasks_counts_tokens_and_evaluates_both_kinds(run):
+    rollouts = [
+        {"answer": "slow", "outcome": "trained", "step": 9, "versions": [-1, 0, 7, 8]},
+        {"answer": "slow", "outcome": "requeued", "step": 9, "versions": [-1, 0]},
+    ]
+    step = {"step": 9, "staleness_max": 1, "trained_tokens": 2}
+    assert slow_tasks.trained_shares([step], rollouts) == {"slow": 0.5}
+    output = run(shown("python -m benchmarks.slow_tasks tokens"), "--steps 2")
+    assert json.loads(output.splitlines()[-1])["trained_share"]["fast"] == 1
+    brief = "--seeds 0 --delays 0 --rows 20"
+    output = run(shown("python -m benchmarks.slow_tasks learning"), brief)
+    assert json.loads(output.splitlines()[-1])["held_out"].keys() == {"with_tool", "others"}
 
 
 def test_the_sandbox_benchmark_scores_its_programs():
