@@ -71,7 +71,7 @@ def test_the_custom_loop_learns(tmp_path, tiny_model):
 
 @pytest.mark.long
 def test_controllers_keep_finished_work_and_make_two_ranks_one_object(tmp_path, tiny_model):
-    config = tiny_config(tmp_path, tiny_model, learner={"ranks": 2})
+    config = tiny_config(tmp_path, tiny_model, learner={"ranks": 2, "max_staleness": 0})
     rows = [{"prompt": "1 2 3", "answer": "1"}, {"prompt": "4 5", "answer": "4"}]
     before = set(psutil.Process().children(recursive=True))
 
@@ -115,7 +115,10 @@ def test_controllers_keep_finished_work_and_make_two_ranks_one_object(tmp_path, 
         assert trainer.publish() == 1
         rollouts.submit(rows[:1])
         assert trainer.forward_backward(fresh := rollouts.wait(1))["logprob_gap"] < 1e-3
-        assert trainer.forward_backward(fresh)["staleness_max"] == 0
+        mixed = trainer.forward_backward([first, *fresh])
+        assert (mixed["staleness_max"], mixed["trained_tokens"], mixed["stale_tokens"]) == (0, 8, 8)
+        with pytest.raises(rollstream.RollstreamError, match="max_staleness"):
+            trainer.forward_backward([first])
         trainer.load_state(tmp_path / "state")
         assert trainer.forward_backward(rows)["loss"] == pytest.approx(loss)
         shutil.copytree(tmp_path / "state", tmp_path / "cut")
