@@ -378,7 +378,7 @@ def test_the_benchmark_of_slow_tasks_counts_tokens_and_evaluates_both_kinds(run)
     assert slow_tasks.trained_shares([step], rollouts) == {"slow": 0.5}
     output = run(shown("python -m benchmarks.slow_tasks tokens"), "--steps 2")
     assert json.loads(output.splitlines()[-1])["trained_share"]["fast"] == 1
-    brief = "--seeds 0 --delays 0 --rows 20"
+    brief = "--seeds 0 --delays 0 --rows 20 --set eval.samples=1"
     output = run(shown("python -m benchmarks.slow_tasks learning"), brief)
     assert json.loads(output.splitlines()[-1])["held_out"].keys() == {"with_tool", "others"}
 
