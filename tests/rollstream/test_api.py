@@ -114,7 +114,8 @@ def test_controllers_keep_finished_work_and_make_two_ranks_one_object(tmp_path, 
         trainer.optim_step()
         assert trainer.publish() == 1
         rollouts.submit(rows[:1])
-        assert trainer.forward_backward(fresh := rollouts.wait(1))["logprob_gap"] < 1e-3
+        fresh = rollouts.wait(1)
+        assert trainer.forward_backward(fresh)["logprob_gap"] < 1e-3
         mixed = trainer.forward_backward([first, *fresh])
         assert (mixed["staleness_max"], mixed["trained_tokens"], mixed["stale_tokens"]) == (0, 8, 8)
         with pytest.raises(rollstream.RollstreamError, match="max_staleness"):
