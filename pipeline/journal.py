@@ -1,15 +1,16 @@
 """Keeps the records of a leased task's episodes in Redis, until the task's entry is logged."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import chain
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from rollstream.pipeline.blobs import compacted, restore
-from rollstream.pipeline.store import Store, TooLargeError
+from rollstream.pipeline.store import Store, TooLargeError, refuse_too_large
 from rollstream.pipeline.tasks import ROOM_NEEDED, Lease
 from rollstream.schemas.journal import EpisodeRecord, JournalKey, JournalRecord
 from rollstream.schemas.messages import decode, encode
@@ -57,16 +58,26 @@ async def load(store: Store, lease: Lease) -> dict[JournalKey, JournalRecord]:
     )
 
 
-async def save(
-    store: Store,
-    worker: str,
-    lease: Lease,
-    changes: Mapping[JournalKey, JournalRecord | None],
-    forgives: bool,
-) -> None:
-    """With `forgives`, the workers that were lost with the task no longer count against it."""
-    fields = [(f"{key.episode} {key.turn}", encode_record(each)) for key, each in changes.items()]
-    # Its group will not fit either, and then fails with that reason.
-    with suppress(TooLargeError):
-        held = worker, lease.id, lease.task.id, int(forgives)
-        await store.run("record_episodes", *held, *chain.from_iterable(fields))
+class Changes(NamedTuple):
+    lease: Lease
+    records: Mapping[JournalKey, JournalRecord | None]
+    forgives: bool
+    """Whether the workers that were lost with the task no longer count against it."""
+
+
+async def save(store: Store, worker: str, tasks: Iterable[Changes]) -> None:
+    """All go in one round trip, since a busy worker has few."""
+    calls = []
+    for lease, records, forgives in tasks:
+        fields = [(f"{k.episode} {k.turn}", encode_record(each)) for k, each in records.items()]
+        # Its group will not fit either, and then fails with that reason.
+        with suppress(TooLargeError):
+            await refuse_too_large(store.redis, "", sum(len(data) for _, data in fields))
+            calls.append((worker, lease.id, lease.task.id, int(forgives), *chain(*fields)))
+
+    async def record(transaction: Any) -> None:
+        for arguments in calls:
+            await store.run("record_episodes", *arguments, transaction=transaction)
+
+    if calls:
+        await store.at_once(record)

@@ -26,6 +26,8 @@ class TaskJournal:
         self.episodes: dict[int, EpisodeRecord] = defaultdict(EpisodeRecord)
         self.unsaved: dict[JournalKey, JournalRecord | None] = {}
         """None stands for a record to delete."""
+        self.saves_ends = True
+        """If not, an episode that ends keeps its turns on record, as if it were unfinished."""
         self.has_advanced = False
         """Whether some episode has got further than in any earlier attempt."""
         self._turns: dict[int, dict[int, RecordedTurn]] = defaultdict(dict)
@@ -41,8 +43,10 @@ class TaskJournal:
     def end_try(self, turns: "TurnJournal", record: EpisodeRecord) -> None:
         """Puts the episode's record in place of its turns."""
         record = replace(record, unused_tokens=record.unused_tokens + turns.unused_tokens)
-        self.unsaved |= {JournalKey(turns.episode, number): None for number in range(turns.stored)}
-        self.episodes[turns.episode] = self.unsaved[JournalKey(turns.episode)] = record
+        self.episodes[turns.episode] = record
+        if self.saves_ends:
+            self.unsaved |= {JournalKey(turns.episode, turn): None for turn in range(turns.stored)}
+            self.unsaved[JournalKey(turns.episode)] = record
         self.has_advanced = True
 
     def mark_saved(self, changes: Mapping[JournalKey, JournalRecord | None]) -> None:

@@ -26,6 +26,8 @@ CLEANUP = 10.0
 RETRY_PAUSE = 0.25
 # The name of the reward that a workflow returns, among a trajectory's `rewards`.
 OWN_REWARD = "workflow"
+# These tell of a broken sandbox or grader, also after an agent has reached a limit.
+NEVER_REFUSALS = (ConnectionError, TimeoutError, TaskError)
 
 
 @dataclass
@@ -100,7 +102,8 @@ async def _run(workflow: Workflow, episode: Episode, row: dict[str, Any]) -> str
         raise fault
     result = task.result() if task.done() else LimitReached()
     # An agent's library has its own exception for a call that the gateway refused.
-    is_limited = isinstance(result, LimitReached) or episode.refused_requests or episode.is_overdue
+    is_refusal = episode.refused_requests and not isinstance(result, NEVER_REFUSALS)
+    is_limited = isinstance(result, LimitReached) or is_refusal or episode.is_overdue
     if isinstance(result, BaseException) and not is_limited:
         if isinstance(result, TaskError):
             raise result

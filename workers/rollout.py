@@ -58,12 +58,15 @@ class RolloutWorker:
             loops = self._claim(), self._renew(), self._watch_events(), self._keep_saving()
             async with background(*loops):
                 await race(self._drain_after(drain), stop.wait())
-            unfinished, unsaved = list(self.held), list(self._journals.values())
-            # The workflows may take long to clean up, so the journals do not wait for that.
-            ending = cancel(*(attempt for _, attempt in self.held.values()))
-            await asyncio.gather(ending, self._save(unsaved))
-            await self._save(unsaved)
-        await self.leases.release(unfinished)
+            # The workflows may take longer to clean up than this process is given.
+            handing_back = self._hand_back(list(self.held), list(self._journals.values()))
+            await asyncio.gather(cancel(*(each for _, each in self.held.values())), handing_back)
+
+    async def _hand_back(self, ids: list[bytes], tasks: list[tuple[Lease, TaskJournal]]) -> None:
+        # A turn may end while its episode is being cancelled.
+        while any(journal.unsaved for _, journal in tasks):
+            await self._save(tasks)
+        await self.leases.release(ids)
 
     async def _work_on(self, lease: Lease) -> None:
         """One attempt at a task, which ends in one entry of the log."""
@@ -84,6 +87,7 @@ class RolloutWorker:
 
     async def _open_journal(self, lease: Lease) -> TaskJournal:
         journal = TaskJournal(await journals.load(self.store, lease))
+        journal.saves_ends = not self._draining
         self._journals[lease.id] = lease, journal
         return journal
 
@@ -93,13 +97,15 @@ class RolloutWorker:
             await self._save(list(self._journals.values()))
 
     async def _save(self, tasks: list[tuple[Lease, TaskJournal]]) -> None:
+        changed = {}
         for lease, journal in tasks:
-            if not (changes := dict(journal.unsaved)):
-                continue
             # A task that gets further than ever before is not what crashed the earlier workers.
             is_cleared = journal.has_advanced and 0 < lease.lost_attempts < journals.MOST_CRASHES
-            await journals.save(self.store, self.leases.worker, lease, changes, is_cleared)
-            journal.mark_saved(changes)
+            if journal.unsaved:
+                changed[journal] = journals.Changes(lease, dict(journal.unsaved), is_cleared)
+        await journals.save(self.store, self.leases.worker, changed.values())
+        for journal, (lease, records, is_cleared) in changed.items():
+            journal.mark_saved(records)
             if is_cleared and lease.id in self.held:
                 self.held[lease.id] = lease._replace(lost_attempts=0), self.held[lease.id][1]
 
@@ -169,6 +175,9 @@ class RolloutWorker:
     async def _drain_after(self, drain: asyncio.Event) -> None:
         await drain.wait()
         self._draining = True
+        # The signal may have killed the episodes' tools too, and so have spoilt their rewards.
+        for _, journal in self._journals.values():
+            journal.saves_ends = False
         log.info("Draining %d groups.", len(self.held))
         if attempts := [attempt for _, attempt in self.held.values()]:
             await asyncio.wait(attempts, timeout=self.config.run.drain_timeout)
@@ -194,7 +203,7 @@ async def _watch_episodes(sampler: GroupSampler, process: Process) -> None:
     kept, lately_in_tools, lately = 1 - WATCH_INTERVAL / TOOL_SHARE_SECONDS, 0.0, 0.0
     while True:
         process.warning, episodes = sampler.failures.warning, sampler.gateway.episodes
-        process.episodes_at_model = sum(each.clock.is_stopped for each in episodes)
+        process.episodes_at_model = sum(each.clock.waits_for_model for each in episodes)
         process.episodes_in_tools = len(episodes) - process.episodes_at_model
         if episodes:
             lately_in_tools = kept * lately_in_tools + process.episodes_in_tools

@@ -3,11 +3,15 @@
 local worker, id, records = ARGV[1], ARGV[2], episodes_of(ARGV[3])
 open_prompts()
 if not redis.call('XPENDING', prompts, 'workers', id, id, 1, worker)[1] then return end
+local stored, deleted = {}, {}
 for i = 5, #ARGV, 2 do
-  if ARGV[i + 1] == '' then
-    redis.call('HDEL', records, ARGV[i])
-  else
-    redis.call('HSET', records, ARGV[i], ARGV[i + 1])
+  local list = ARGV[i + 1] == '' and deleted or stored
+  list[#list + 1] = ARGV[i]
+  if list == stored then list[#list + 1] = ARGV[i + 1] end
+end
+for command, list in pairs({HSET = stored, HDEL = deleted}) do
+  for first = 1, #list, 1000 do
+    redis.call(command, records, unpack(list, first, math.min(first + 999, #list)))
   end
 end
 if ARGV[4] == '1' then

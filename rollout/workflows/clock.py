@@ -15,12 +15,13 @@ class EpisodeClock:
     def __init__(self, seconds: float, on_time_out: Callable[[], None]) -> None:
         self._seconds_left, self._on_time_out = seconds, on_time_out
         self._loop = asyncio.get_running_loop()
-        self._callers: set[asyncio.Task[Any]] = set()
+        self._callers: dict[asyncio.Task[Any], bool] = {}
+        """Those for which it is stopped, and whether each waits for the model."""
         self._is_over = False
 
     @property
-    def is_stopped(self) -> bool:
-        return bool(self._callers)
+    def waits_for_model(self) -> bool:
+        return any(self._callers.values())
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -35,8 +36,8 @@ class EpisodeClock:
                 caller.cancel()
 
     @contextmanager
-    def stopped(self) -> Iterator[None]:
-        """Stops the clock during a call to the model, as an outage may be long."""
+    def stopped(self, *, for_model: bool = True) -> Iterator[None]:
+        """Stops the clock during a wait that is not the policy's doing, as through an outage."""
         if self._is_over:
             raise TaskError("The episode is over.")
         caller = asyncio.current_task()
@@ -46,11 +47,11 @@ class EpisodeClock:
             self._alarm.cancel()
             if not self._was_blocked():
                 self._seconds_left -= self._loop.time() - self._started
-        self._callers.add(caller)
+        self._callers[caller] = for_model
         try:
             yield
         finally:
-            self._callers.remove(caller)
+            del self._callers[caller]
             if not self._callers and not self._is_over:
                 self._start()
 

@@ -5,7 +5,8 @@ import copy
 import inspect
 import logging
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
 from msgspec import Meta, field
@@ -59,18 +60,19 @@ class EnvironmentWorkflow:
         def close() -> Any:
             return made[0].close() if made else None
 
-        with OwnThread() as thread:
+        rewards: list[float] = []
+        with OwnThread() as thread, _until_overdue(episode):
             try:
                 await thread.call(lambda: made.append(self._classes[name](**arguments)))
-                rewards = await _play(episode, made[0], thread, row)
-                if not episode.is_overdue:
-                    await _note_metrics(name, made[0], thread)
-                return rewards
+                await _play(episode, made[0], thread, row, rewards)
+                await _note_metrics(name, made[0], thread)
             finally:
                 if thread.is_abandoned:
                     thread.submit(close)
                 else:
                     await thread.call(close)
+        # A step that never ended has given nothing.
+        return rewards + [0.0] * (episode.builder.replies - len(rewards))
 
     def _choose(self, row: dict[str, Any]) -> str:
         name = row.get("env_class")
@@ -84,14 +86,26 @@ class EnvironmentWorkflow:
         return name
 
 
-async def _play(episode: Episode, env: Any, thread: OwnThread, row: dict[str, Any]) -> list[float]:
-    """Steps the environment until it is done, and returns the reward of each turn."""
+@contextmanager
+def _until_overdue(episode: Episode) -> Iterator[None]:
+    """Ends the block quietly if the episode is cancelled because its time is up."""
+    try:
+        yield
+    except asyncio.CancelledError:
+        if not episode.is_overdue:
+            raise
+
+
+async def _play(
+    episode: Episode, env: Any, thread: OwnThread, row: dict[str, Any], rewards: list[float]
+) -> None:
+    """Steps the environment until it is done, and adds each turn's reward to `rewards`."""
     name = type(env).__name__
     opening = await thread.call(env.init, episode.prompt)
     if not (isinstance(opening, tuple) and len(opening) == 2 and isinstance(opening[0], list)):
         raise TaskError(f"{name}.init gave {reprlib.repr(opening)}, not (messages, metadata).")
-    messages, tools, rewards = await episode.with_images_kept(opening[0]), tools_of(row), []
-    try:
+    messages, tools = await episode.with_images_kept(opening[0]), tools_of(row)
+    with suppress(LimitReached):
         while True:
             turn = await episode.turn(messages, tools)
             step = await thread.call(env.step, turn.completion.text)
@@ -106,13 +120,6 @@ async def _play(episode: Episode, env: Any, thread: OwnThread, row: dict[str, An
             action = step.get("postprocessed_action")
             reply = turn.message if action is None else {"role": "assistant", "content": action}
             messages += await episode.with_images_kept([reply, *(step.get("observations") or ())])
-    except LimitReached:
-        pass
-    except asyncio.CancelledError:
-        if not episode.is_overdue:
-            raise
-    # A step that never ended has given nothing.
-    return rewards + [0.0] * (episode.builder.replies - len(rewards))
 
 
 async def _note_metrics(name: str, env: Any, thread: OwnThread) -> None:

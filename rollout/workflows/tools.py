@@ -7,8 +7,8 @@ import asyncio
 import copy
 import json
 import os
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -40,6 +40,9 @@ class ToolsWorkflow:
         self._timeouts: dict[str, float | None] = {}
         self._functions: dict[str, Any] = {}
         self._schemas: list[dict[str, Any]] = []
+        # With more programs than cores, a right one would time out because of the others.
+        self._cores = asyncio.Semaphore(os.cpu_count() or 1)
+        self._has_python = "python" in options.tools
         for reference in options.tools:
             function, timeout = _load(reference, options)
             self._schemas.append(_schema(function, reference))
@@ -53,15 +56,27 @@ class ToolsWorkflow:
         slots = asyncio.Semaphore(MOST_CALLS_AT_ONCE)
         with suppress(LimitReached):
             while (turn := await episode.turn(messages, self._schemas)).calls:
-                results = await asyncio.gather(*(self._answer(call, slots) for call in turn.calls))
+                answers = (self._answer(episode, call, slots) for call in turn.calls)
+                results = await asyncio.gather(*answers)
                 messages += await episode.with_images_kept([turn.message, *results])
 
-    async def _answer(self, call: ToolCall | MalformedCall, slots: asyncio.Semaphore) -> Message:
+    async def _answer(
+        self, episode: Episode, call: ToolCall | MalformedCall, slots: asyncio.Semaphore
+    ) -> Message:
         if isinstance(call, MalformedCall):
             return {"role": "tool", "content": f"Error: malformed tool call: {call.reason}"}
-        async with slots:
+        async with slots, self._core_for(episode, call):
             content = await self._run(call)
         return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": content}
+
+    @asynccontextmanager
+    async def _core_for(self, episode: Episode, call: ToolCall) -> AsyncIterator[None]:
+        """A program's wait for a core does not count towards its episode's time limit."""
+        async with AsyncExitStack() as stack:
+            if self._has_python and call.name == "python":
+                with episode.clock.stopped(for_model=False):
+                    await stack.enter_async_context(self._cores)
+            yield
 
     async def _run(self, call: ToolCall) -> str | list[Any]:
         if call.name not in self._functions:
@@ -130,17 +145,13 @@ def _schema(function: Any, reference: str) -> dict[str, Any]:
 
 
 def python_tool(sandbox: Sandbox) -> Callable[[str], Awaitable[str]]:
-    # With more programs than cores, a right one would time out because of the others.
-    cores = asyncio.Semaphore(os.cpu_count() or 1)
-
     async def python(code: str) -> str:
         """Runs a Python program and returns what it prints. Nothing is kept between calls.
 
         Args:
             code: The program.
         """
-        async with cores:
-            return _report(await asyncio.to_thread(sandbox.run, str(code)), sandbox)
+        return _report(await asyncio.to_thread(sandbox.run, str(code)), sandbox)
 
     return python
 

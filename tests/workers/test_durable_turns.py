@@ -20,6 +20,7 @@ from rollstream.rollout.protocol import Completion
 from rollstream.rollout.sampler import open_sampler
 from rollstream.schemas.config import Config, ModelConfig
 from rollstream.schemas.config.rollout import RolloutConfig
+from rollstream.schemas.journal import JournalKey
 from rollstream.schemas.messages import Routing, Row, Score
 from rollstream.workers.rollout import RolloutWorker
 from tests.rollout.episodes import END, REWRITING, Script, scripted, user
@@ -35,7 +36,7 @@ class Task:
     def __init__(self, queue, model):
         self.queue, self.model = queue, model
         self.requests, self.begun, self.waiting = 0, 0, 0
-        self.held_at, self.observation = [], 5
+        self.held_at, self.held, self.observation = [], [], 5
 
     async def play(self, episode, row):
         held_at, ids = self.held_at.pop(0) if self.held_at else None, [2]
@@ -43,7 +44,8 @@ class Task:
         for turn in range(4):
             if turn == held_at:
                 self.waiting += 1
-                await asyncio.Future()
+                self.held.append(asyncio.Future())
+                await self.held[-1]
             ids += [*(await episode.generate(ids)).token_ids, self.observation]
 
     async def answer(self, request):
@@ -65,7 +67,8 @@ class Task:
             await self.queue.registry.set_server(ready(url))
             sampler.workflow, stop = self.play, asyncio.Event()
             worker = RolloutWorker(config, self.queue.store, sampler)
-            running = asyncio.create_task(worker.run(asyncio.Event(), stop))
+            self.drain = asyncio.Event()
+            running = asyncio.create_task(worker.run(self.drain, stop))
             yield worker
             stop.set()
             await running
@@ -137,12 +140,38 @@ def journal_with_a_turn():
     return journal.unsaved
 
 
+def a_turn_of(lease, forgives=False):
+    return journals.Changes(lease, journal_with_a_turn(), forgives)
+
+
+async def test_an_episode_of_thousands_of_turns_is_recorded_and_cleared(queue):
+    await queue.open(tasks=1, window=1)
+    [lease], [turn] = await queue.claim(), journal_with_a_turn().values()
+    for record, left in (turn, 4500), (None, 0):
+        records = {JournalKey(0, number): record for number in range(4500)}
+        changes = journals.Changes(lease, records, False)
+        await journals.save(queue.store, queue.worker.worker, [changes])
+        assert len(await journals.load(queue.store, lease)) == left
+
+
+async def test_an_episode_that_ends_after_sigterm_is_played_again_from_its_turns(task):
+    task.held_at = [None, 3, 1]
+    async with task.worker() as worker:
+        await until(lambda: task.requests == 8 and len(worker.sampler.gateway.episodes) == 2)
+        task.drain.set()
+        await until(lambda: worker._draining)
+        task.held[0].set_result(None)
+        await until(lambda: len(worker.sampler.gateway.episodes) == 1)
+    await task.finish()
+    assert (task.requests, task.begun) == (12, 5)
+
+
 async def test_only_the_holder_of_a_lease_records(queue):
     await queue.open(tasks=1, window=1)
     [lease] = await queue.claim()
-    await journals.save(queue.store, "another", lease, journal_with_a_turn(), False)
+    await journals.save(queue.store, "another", [a_turn_of(lease)])
     assert not await journals.load(queue.store, lease)
-    await journals.save(queue.store, queue.worker.worker, lease, journal_with_a_turn(), False)
+    await journals.save(queue.store, queue.worker.worker, [a_turn_of(lease)])
     assert await journals.load(queue.store, lease) == journal_with_a_turn()
     assert not await journals.load(queue.store, lease._replace(lost_attempts=journals.MOST_CRASHES))
 
@@ -153,7 +182,7 @@ async def test_a_task_that_gets_further_is_never_set_aside_for_its_lost_workers(
     for _ in range(MAX_LOST_ATTEMPTS + 1):
         [lease] = await until(queue.claim)
         lost.append(lease.lost_attempts)
-        await journals.save(queue.store, queue.worker.worker, lease, journal_with_a_turn(), True)
+        await journals.save(queue.store, queue.worker.worker, [a_turn_of(lease, forgives=True)])
     assert lost == [0] + [1] * MAX_LOST_ATTEMPTS
 
 

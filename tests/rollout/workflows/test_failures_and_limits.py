@@ -4,13 +4,15 @@ import asyncio
 import itertools
 import threading
 
+import openai
 import pytest
 
 from rollstream.rollout import playing
 from rollstream.rollout.sampler import GroupFailed, GroupSampler, failure_of
+from rollstream.rollout.workflows.tools import ToolsWorkflow
 from rollstream.schemas.errors import TaskError
 from rollstream.schemas.messages import Row, Score, Task
-from tests.rollout.episodes import END, Script, encode, scripted, turns
+from tests.rollout.episodes import END, REWRITING, Script, encode, scripted, turns
 from tests.rollout.workflows.test_workflows import Events, environment, going_on
 
 FINE = f"Fine{END}"
@@ -155,6 +157,47 @@ async def test_an_environment_whose_step_hangs_keeps_its_rewards_so_far():
         (trajectory,) = await rig.sample(log=Events().logger(), step=step)
     release.set()
     assert (trajectory.turn_rewards, trajectory.truncated) == ([0.5, 0.5, 0], True)
+
+
+async def test_an_environment_that_hangs_as_it_closes_keeps_its_reward():
+    release = threading.Event()
+
+    def log(event, *_):
+        if event == "close":
+            release.wait()
+
+    async with scripted(Script(FINE), **environment(episode_timeout=0.3)) as rig:
+        (trajectory,) = await rig.sample(log=log, step=lambda: {"reward": 1, "done": True})
+    release.set()
+    assert trajectory.reward == 1
+
+
+async def test_an_agent_is_told_of_a_limit_and_a_broken_grader_is_still_a_failure():
+    refusals = []
+
+    async def workflow(episode, row):
+        async with openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key) as client:
+            with pytest.raises(openai.BadRequestError) as refusal:
+                for _ in range(3):
+                    await client.chat.completions.create(model="any", messages=episode.prompt)
+        refusals.append((refusal.value.code, episode.refused_requests))
+        raise ConnectionError("The grader has gone") if row["breaks"] else refusal.value
+
+    async with scripted(Script(FINE), max_turns=1) as rig:
+        (trajectory,) = await rig.sample(workflow, breaks=False)
+        with pytest.raises(TaskError, match="grader has gone"):
+            await rig.sample(workflow, breaks=True)
+    assert trajectory.truncated and refusals == [("context_length_exceeded", 2)] * 2
+
+
+async def test_a_wait_for_a_core_is_not_the_episodes_time():
+    call = '<tool_call>{"name": "python", "arguments": {"code": "1"}}</tool_call>' + END
+    workflow = ToolsWorkflow(ToolsWorkflow.Options(["python"]))
+    workflow._cores, workflow._functions["python"] = asyncio.Semaphore(0), lambda code: code
+    asyncio.get_running_loop().call_later(1.2, workflow._cores.release)
+    async with scripted(Script(call, FINE), REWRITING, episode_timeout=0.5) as rig:
+        (trajectory,) = await rig.sample(workflow)
+    assert (len(trajectory.turns), trajectory.truncated) == (2, False)
 
 
 async def test_a_timeout_before_the_first_turn_is_a_failure():

@@ -260,11 +260,11 @@ def test_a_variable_of_any_name_and_value_gives_way_to_its_name(config_with, mon
     assert redacted_output(f"Refused:\\n{value}.") == "Refused:\\n<SEAT>."
 
 
-def test_what_most_texts_have_is_hidden_only_after_its_name(config_with, monkeypatch, tmp_path):
-    for name, value in {"SEAT_NO": "7", "FAST": "true", "USER": "root", "DATA": tmp_path}.items():
+def test_what_most_texts_have_is_hidden_only_after_its_name(config_with, monkeypatch):
+    for name, value in {"SEAT_NO": "7", "FAST": "true", "USER": "root", "DATA": "/usr"}.items():
         monkeypatch.setenv(name, str(value))
     config_with({"separator": ","})
-    harmless = f'File "{tmp_path}/a.py", line 7: it is true that 7 has no root'
+    harmless = 'File "/usr/a.py", line 7: it is true that 7 has no root'
     assert redacted_output(harmless) == harmless
     assert redacted_output("{'seat_no': '7'} --seat-no 7") == (
         "{'seat_no': '<SEAT_NO>'} --seat-no <SEAT_NO>"
