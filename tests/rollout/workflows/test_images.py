@@ -11,9 +11,11 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from rollstream.common.media import data_url, decoded, digest, hashes_in, reference
+from rollstream.pipeline.journal import decode_records, encode_record
 from rollstream.pipeline.sources import to_rows
 from rollstream.rollout.admin import ServerAdmin, admin_session
 from rollstream.rollout.chat.renderer import Chat
+from rollstream.rollout.journal import TaskJournal
 from rollstream.rollout.protocol import Completion
 from rollstream.rollout.sampler import GroupSampler
 from rollstream.rollout.workflows.environment import EnvironmentWorkflow
@@ -61,12 +63,12 @@ class Seeing:
     def __init__(self, rig, path, requests):
         self.rig, self.path, self.requests = rig, path, requests
 
-    async def sample(self, workflow=None, **record):
+    async def sample(self, workflow=None, journal=None, **record):
         rig = self.rig
         sampler = GroupSampler(rig.gateway, rig._score, rig.config)
         sampler.workflow = workflow
         [row] = to_rows([{"prompt": "colour"} | record], rig.config.data)
-        return (await sampler.roll_out(Task("task", row))).trajectories
+        return (await sampler.roll_out(Task("task", row), journal)).trajectories
 
     def uploads(self):
         parts = (part for each in self.requests for part in each.get("content_parts", ()))
@@ -135,6 +137,21 @@ async def test_equal_ids_with_other_images_share_nothing_on_the_server(seeing):
         first, second = [await rig.sample(image=each) for each in (WIDE, OTHER_WIDE)]
     assert first[0].segments[0].token_ids[:40] == second[0].segments[0].token_ids[:40]
     rig.check(first + second)
+
+
+async def test_recorded_turns_and_episodes_come_back_with_their_images(seeing):
+    def stored(journal):
+        encoded = {key: encode_record(each) for key, each in journal.unsaved.items()}
+        return TaskJournal(decode_records(encoded))
+
+    workflow, first = looking_at(data_url(TALL)), TaskJournal()
+    first.saves_ends = False
+    async with seeing() as rig:
+        sampled, asked = await rig.sample(workflow, first, image=WIDE), len(rig.requests)
+        second = stored(first)
+        assert await rig.sample(workflow, second, image=WIDE) == sampled
+        assert await rig.sample(pytest.fail, stored(second), image=WIDE) == sampled
+    assert len(rig.requests) == asked
 
 
 async def test_an_episode_shows_images_in_any_form_and_stays_one_segment(seeing, tmp_path):
