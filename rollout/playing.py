@@ -12,7 +12,7 @@ from rollstream.common.limits import failed_episode, fault_of_episodes
 from rollstream.common.media import GroupImages
 from rollstream.common.user_code import describe, finite_reward
 from rollstream.rollout import watchdog
-from rollstream.rollout.gateway import Gateway
+from rollstream.rollout.gateway.server import Gateway
 from rollstream.rollout.journal import TaskJournal
 from rollstream.rollout.protocol import Sampling, derive_seed
 from rollstream.rollout.workflows.episode import Episode, LimitReached, Workflow

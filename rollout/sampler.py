@@ -25,7 +25,7 @@ from rollstream.rollout.admin import split_login
 from rollstream.rollout.chat.renderer import checked_chat
 from rollstream.rollout.client import InferenceClient, all_or_first_error
 from rollstream.rollout.failures import Failures
-from rollstream.rollout.gateway import Gateway
+from rollstream.rollout.gateway.server import Gateway
 from rollstream.rollout.journal import TaskJournal
 from rollstream.rollout.playing import OWN_REWARD, Player
 from rollstream.rollout.protocol import Sampling, derive_seed

@@ -35,6 +35,10 @@ class LimitReached(Exception):
     """The episode has used up its turns, its tokens, the context or its time."""
 
 
+class ContextOverflow(LimitReached):
+    """One call's context leaves no room for a reply. A shorter call may follow."""
+
+
 @dataclass
 class Turn:
     message: Message
@@ -47,6 +51,8 @@ class Episode:
     """What a workflow is given. docs/environments.md lists the part that is public."""
 
     LimitReached = LimitReached
+    untrained_model = "untrained"
+    """An agent's calls for a model of this name are answered, and are no turns of the episode."""
 
     def __init__(
         self,
@@ -63,10 +69,9 @@ class Episode:
         self.tokenizer = client.chat.tokenizer
         self.base_url = self.api_key = ""
         self.builder = TrajectoryBuilder()
-        self.limit = ""
-        """The setting that has ended the episode, if any."""
+        self._final_limit = self._overflow = ""
         self.refused_requests = 0
-        """Calls through the gateway that came after a limit."""
+        """Calls through the gateway that were refused for a limit, since the last turn."""
         self.clock = EpisodeClock(settings.episode_timeout, self._time_out)
         self.halted: asyncio.Future[TaskError | None] = asyncio.Future()
         """Ends the workflow, whatever it catches: with a fault, or because its overtime is over."""
@@ -83,6 +88,11 @@ class Episode:
         self._turns, self._is_in_overtime = 0, False
         # With a token limit, calls run one at a time: each may use what the earlier ones left.
         self._budget_lock = asyncio.Lock() if settings.max_episode_tokens else nullcontext()
+
+    @property
+    def limit(self) -> str:
+        """The setting that has ended the episode, or that its latest call ran into."""
+        return self._final_limit or self._overflow
 
     @property
     def is_overdue(self) -> bool:
@@ -218,8 +228,8 @@ class Episode:
         except TaskError as error:
             # Only the server knows how many tokens an image takes.
             if isinstance(error, ContextFull) and self.builder.replies:
-                self.limit = f"model.max_length = {self._client.max_length}"
-                raise LimitReached(f"The episode has reached {self.limit}") from None
+                self._turns -= 1
+                raise self._overflowed() from None
             self._halt(error)
             raise
 
@@ -230,15 +240,20 @@ class Episode:
         if settings.max_episode_tokens:
             left = settings.max_episode_tokens - self.builder.trajectory.tokens
         if self._turns >= settings.max_turns:
-            self.limit = f"rollout.max_turns = {settings.max_turns}"
+            self._final_limit = f"rollout.max_turns = {settings.max_turns}"
         elif left <= 0:
-            self.limit = f"rollout.max_episode_tokens = {settings.max_episode_tokens}"
-        elif self.builder.replies and context_length >= self._client.max_length:
-            self.limit = f"model.max_length = {self._client.max_length}"
-        if self.limit:
-            raise LimitReached(f"The episode has reached {self.limit}")
+            self._final_limit = f"rollout.max_episode_tokens = {settings.max_episode_tokens}"
+        if self._final_limit:
+            raise LimitReached(f"The episode has reached {self._final_limit}")
+        if self.builder.replies and context_length >= self._client.max_length:
+            raise self._overflowed()
+        self._overflow, self.refused_requests = "", 0
         self._turns += 1
         return min(settings.max_tokens, left)
+
+    def _overflowed(self) -> ContextOverflow:
+        self._overflow = f"model.max_length = {self._client.max_length}"
+        return ContextOverflow(f"The conversation has reached {self._overflow}")
 
     def _time_out(self) -> None:
         seconds = self._settings.episode_timeout
@@ -248,7 +263,7 @@ class Episode:
         elif self._is_in_overtime:
             self._halt(None)
         else:
-            self.limit, self._is_in_overtime = self.limit or limit, True
+            self._final_limit, self._is_in_overtime = self._final_limit or limit, True
             self.clock.extend(min(seconds, OVERTIME))
 
     def _halt(self, error: TaskError | None) -> None:

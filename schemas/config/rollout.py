@@ -138,6 +138,8 @@ class RolloutConfig(Section, frozen=True):
     """Seconds that an episode may spend outside generation before it is truncated."""
     episode_retries: Annotated[Natural, NEEDS_TURNS] = 2
     """Further tries of an episode that raised. After those, its group is trained without it."""
+    gateway_host: Annotated[str, Meta(min_length=1), NEEDS_TURNS] = "127.0.0.1"
+    """The address of this machine at which agents, as in sandboxes, reach `episode.base_url`."""
     concurrency: Count = 512
     """Most groups that one worker has in flight."""
     request_timeout: Annotated[Positive, ALL_COMMANDS] = 1800.0

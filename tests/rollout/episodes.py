@@ -11,7 +11,7 @@ from aiohttp import web
 from rollstream.common import stats
 from rollstream.rollout.chat.renderer import Chat
 from rollstream.rollout.client import InferenceClient
-from rollstream.rollout.gateway import Gateway
+from rollstream.rollout.gateway.server import Gateway
 from rollstream.rollout.sampler import GroupSampler
 from rollstream.schemas.config import Config, ModelConfig
 from rollstream.schemas.messages import NOT_SAMPLED, Row, Score, Task

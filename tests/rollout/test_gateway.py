@@ -7,7 +7,7 @@ from functools import partial
 import openai
 import pytest
 
-from rollstream.rollout import gateway as gateway_module
+from rollstream.rollout.gateway import server
 from rollstream.schemas.errors import TaskError
 from tests.rollout.episodes import (
     DIGITS,
@@ -160,7 +160,7 @@ async def test_a_first_prompt_that_is_too_long_fails_the_task_whatever_the_agent
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_an_outage_outlasts_the_clients_timeout(monkeypatch, stream):
-    monkeypatch.setattr(gateway_module, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(server, "KEEP_ALIVE_SECONDS", 0.02)
 
     async def play(ask):
         rig.client.router.update([])
