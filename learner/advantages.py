@@ -44,9 +44,28 @@ def of_group(group: Group, settings: LearnerConfig) -> list[Advantages]:
     episodes = group.trajectories
     if own_function(settings):
         return [np.array(each.advantages, dtype=np.float64) for each in episodes]
+    if any(each.agent_rewards for each in episodes):
+        return _by_agent(episodes, settings)
     if settings.advantage == "per_turn":
         return per_turn([each.turn_rewards for each in episodes], settings.turn_discount)
     return list(advantages([each.reward for each in episodes], settings.advantage)[:, None])
+
+
+def _by_agent(episodes: list[Trajectory], settings: LearnerConfig) -> list[Advantages]:
+    """Compares each agent only with itself, in those episodes in which it took a turn."""
+    agents = [np.array(each.turn_agents, dtype=object) for each in episodes]
+    result = [np.zeros(len(each)) for each in agents]
+    for agent in {turn.agent for each in episodes for turn in each.turns}:
+        playing = [i for i, own in enumerate(agents) if agent in own]
+        rewards = [episodes[i].turn_rewards_of(agent) for i in playing]
+        if settings.advantage == "per_turn":
+            values = per_turn(rewards, settings.turn_discount)
+        else:
+            totals = [episodes[i].agent_rewards.get(agent, episodes[i].reward) for i in playing]
+            values = list(advantages(totals, settings.advantage)[:, None])
+        for i, value in zip(playing, values, strict=True):
+            result[i][agents[i] == agent] = value
+    return result
 
 
 def of_batch(groups: Sequence[Group], settings: LearnerConfig) -> list[list[Advantages]]:

@@ -10,22 +10,21 @@ from msgspec.structs import replace
 from rollstream.common import stats
 from rollstream.common.limits import failed_episode, fault_of_episodes
 from rollstream.common.media import GroupImages
-from rollstream.common.user_code import describe, finite_reward
+from rollstream.common.user_code import describe
 from rollstream.rollout import watchdog
 from rollstream.rollout.gateway.server import Gateway
 from rollstream.rollout.journal import TaskJournal
 from rollstream.rollout.protocol import Sampling, derive_seed
 from rollstream.rollout.workflows.episode import Episode, LimitReached, Workflow
+from rollstream.rollout.workflows.own_reward import Rewarded, checked_reward, give_reward
 from rollstream.schemas.errors import TaskError, first_error
 from rollstream.schemas.journal import EpisodeRecord
-from rollstream.schemas.messages import Row, Trajectory
+from rollstream.schemas.messages import Row
 
 # Seconds that a cancelled workflow gets for its `finally` blocks.
 CLEANUP = 10.0
 # Seconds before a retry, for each try that has failed.
 RETRY_PAUSE = 0.25
-# The name of the reward that a workflow returns, among a trajectory's `rewards`.
-OWN_REWARD = "workflow"
 # These tell of a broken sandbox or grader, also after an agent has reached a limit.
 NEVER_REFUSALS = (ConnectionError, TimeoutError, TaskError)
 
@@ -119,34 +118,18 @@ async def _run(workflow: Workflow, episode: Episode, row: dict[str, Any]) -> str
         return episode.limit or "a limit of its own"
     made.truncated |= bool(episode.limit)
     if result is not None:
-        _give_reward(made, result)
+        give_reward(made, result)
     return ""
 
 
 async def _guarded(
     workflow: Workflow, episode: Episode, row: dict[str, Any]
-) -> float | list[float] | BaseException | None:
+) -> Rewarded | BaseException | None:
     """The workflow's reward, or what it raised."""
     try:
         value = await workflow(episode, row)
-        if isinstance(value, list | tuple):
-            return [finite_reward(each, "The workflow") for each in value]
-        return None if value is None else finite_reward(value, "The workflow")
+        return None if value is None else checked_reward(value)
     # SystemExit and KeyboardInterrupt would end the worker's event loop, and CancelledError would
     # pass for our own.
     except BaseException as raised:
         return first_error(raised)
-
-
-def _give_reward(trajectory: Trajectory, value: float | list[float]) -> None:
-    """Stores what a workflow returned: a reward for the episode, or a list of one for each turn."""
-    if not isinstance(value, list):
-        trajectory.reward = value
-    elif len(value) == len(trajectory.turns):
-        trajectory.reward_turns(value)
-    else:
-        raise TaskError(
-            f"The workflow gave {len(value)} rewards for {len(trajectory.turns)} turns. Return a "
-            "number, or a list with one for each of the model's replies."
-        )
-    trajectory.rewards = {OWN_REWARD: trajectory.reward}

@@ -27,13 +27,14 @@ from rollstream.rollout.client import InferenceClient, all_or_first_error
 from rollstream.rollout.failures import Failures
 from rollstream.rollout.gateway.server import Gateway
 from rollstream.rollout.journal import TaskJournal
-from rollstream.rollout.playing import OWN_REWARD, Player
+from rollstream.rollout.playing import Player
 from rollstream.rollout.protocol import Sampling, derive_seed
 from rollstream.rollout.teacher import Teacher, open_teacher
 from rollstream.rollout.trajectory import TrajectoryBuilder, reply_of
 from rollstream.rollout.watchdog import interruptible
 from rollstream.rollout.workflows.environment import EnvironmentWorkflow
 from rollstream.rollout.workflows.episode import Episode, Workflow
+from rollstream.rollout.workflows.own_reward import give_lowest_reward, has_own_reward
 from rollstream.rollout.workflows.tools import ToolsWorkflow
 from rollstream.schemas.config import Config
 from rollstream.schemas.config.rollout import RolloutConfig
@@ -177,7 +178,7 @@ class GroupSampler:
         for record, _ in finished:
             stats.add(record.stats)
         cut = [(record.interruption, made) for record, made in finished if record.interruption]
-        own = [made.reward for _, made in finished if made.rewards]
+        own = [made for _, made in finished if made.rewards]
         # The default reward is meant only if the workflow leaves other episodes to it.
         if not cut or self.config.reward.fn or len(cut) + len(own) < len(finished):
             return
@@ -187,8 +188,7 @@ class GroupSampler:
                 "no reward. Have it catch that error and return one, or set reward.fn."
             )
         for _, made in cut:
-            made.reward = min([0.0, *own])
-            made.rewards = {OWN_REWARD: made.reward}
+            give_lowest_reward(made, own)
 
     def _refuse_too_few(self, group: Group) -> None:
         size, left = self.client.settings.group_size, len(group.trajectories)
@@ -201,7 +201,7 @@ class GroupSampler:
         copies = [replace(each, advantages=[]) for each in earlier.trajectories]
         group.trajectories, group.wasted = copies, earlier.wasted
         group.failed_episodes = earlier.failed_episodes
-        by_scorers = [c for c in copies if not (self.workflow and c.rewards.keys() == {OWN_REWARD})]
+        by_scorers = [c for c in copies if not (self.workflow and has_own_reward(c))]
         await self._score_group(group, row, by_scorers)
 
     async def _score_group(self, group: Group, row: Row, unscored: list[Trajectory]) -> None:

@@ -20,7 +20,7 @@ class TrajectoryBuilder:
         self.trajectory = Trajectory(segments=[], completion="", tokens=0)
         self.replies = 0
 
-    def add(self, context: bytes, completion: Completion) -> Segment:
+    def add(self, context: bytes, completion: Completion, agent: str = "") -> Segment:
         """Records a reply to `context`, which is packed int32 ids.
 
         If the context continues an earlier segment, that segment grows. Otherwise a new one starts.
@@ -43,7 +43,7 @@ class TrajectoryBuilder:
             index = len(trajectory.segments)
             trajectory.segments.append(segment)
         start = len(segment.versions) // 4
-        trajectory.turns.append(TurnRecord(index, start, len(completion.token_ids)))
+        trajectory.turns.append(TurnRecord(index, start, len(completion.token_ids), agent=agent))
         if completion.mask_sizes:
             earlier = segment.mask_sizes.ljust(len(segment.versions), b"\0")
             segment.mask_sizes = earlier + completion.mask_sizes

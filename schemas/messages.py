@@ -171,6 +171,8 @@ class TurnRecord(Struct, array_like=True):
     """Counted from the segment's `start`."""
     tokens: int
     reward: float = 0.0
+    agent: str = ""
+    """Whose turn it was, where the workflow said so."""
 
 
 class TurnContext(Struct, array_like=True):
@@ -221,6 +223,19 @@ class Trajectory(Struct):
     """One for each turn, if there are `messages`. Empty: they are one conversation."""
     toolsets: list[list[dict[str, Any]]] = []
     """Each list of tools that some turn was offered."""
+    agent_rewards: dict[str, float] = {}
+    """If the workflow rewarded each agent. They add up to `reward`."""
+
+    @property
+    def turn_agents(self) -> list[str]:
+        return [turn.agent for turn in self.turns] or [""]
+
+    def turn_rewards_of(self, agent: str) -> list[float]:
+        """Those of its own turns. They add up to its reward, or else to the episode's."""
+        is_own = agent in self.agent_rewards
+        rewards = [turn.reward * is_own for turn in self.turns if turn.agent == agent]
+        rewards[-1] += self.agent_rewards.get(agent, self.reward) - sum(rewards)
+        return rewards
 
     @property
     def turn_lengths(self) -> list[int]:
@@ -232,11 +247,6 @@ class Trajectory(Struct):
         rewards = [turn.reward for turn in self.turns] or [0.0]
         rewards[-1] += self.reward - sum(rewards)
         return rewards
-
-    def reward_turns(self, rewards: Sequence[float]) -> None:
-        for turn, reward in zip(self.turns, rewards, strict=True):
-            turn.reward = reward
-        self.reward = sum(rewards)
 
 
 class FailedEpisode(Struct):

@@ -33,6 +33,8 @@ ARGUMENTS: dict[str, Callable[[Row, list[Trajectory]], Any]] = {
     "rewards": lambda _, episodes: [each.reward for each in episodes],
     "parts": lambda _, episodes: _parts(episodes),
     "turn_rewards": lambda _, episodes: [each.turn_rewards for each in episodes],
+    "agent_rewards": lambda _, episodes: [dict(each.agent_rewards) for each in episodes],
+    "turn_agents": lambda _, episodes: [each.turn_agents for each in episodes],
     "lengths": lambda _, episodes: [each.tokens for each in episodes],
     "turn_lengths": lambda _, episodes: [each.turn_lengths for each in episodes],
     "truncated": lambda _, episodes: [each.truncated for each in episodes],

@@ -107,7 +107,7 @@ class Gateway:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        key, dialect = _key_of(request), ROUTES.get(request.path, ChatRequest)
+        key, dialect = _key_of(request).partition(".")[0], ROUTES.get(request.path, ChatRequest)
         if key not in self._episodes:
             is_local = self._address.is_loopback and not is_from_other_user(request)
             if not is_local or is_from_web_page(request.headers, str(self._address)):
@@ -171,12 +171,13 @@ class Gateway:
             answering.cancel()
 
     async def _answer(self, key: str, model: str | None, call: Call) -> Turn | Refusal:
-        episode = self._episodes.get(key)
-        if not episode and key.startswith(EPISODE_KEY):
+        episode = self._episodes.get(key.partition(".")[0])
+        agent = episode.agent_with(key) if episode else None
+        if agent is None and key.startswith(EPISODE_KEY):
             return NO_EPISODE
         try:
             if episode and model != episode.untrained_model:
-                return await _recorded(episode, call)
+                return await _recorded(episode, agent or "", call)
             return await self._unrecorded(call)
         except TaskError as error:
             return Refusal("invalid", str(error))
@@ -215,10 +216,10 @@ async def _read(dialect: type[Dialect], http: web.Request) -> tuple[Dialect, Cal
         raise TaskError(f"This request is not served: {error}") from None
 
 
-async def _recorded(episode: Episode, call: Call) -> Turn | Refusal:
+async def _recorded(episode: Episode, agent: str, call: Call) -> Turn | Refusal:
     try:
         return await episode.turn(
-            call.messages, call.tools, call.max_tokens, call.stops, reads_files=False
+            call.messages, call.tools, call.max_tokens, call.stops, agent=agent, reads_files=False
         )
     except LimitReached as limit:
         episode.refused_requests += 1

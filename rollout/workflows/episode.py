@@ -23,6 +23,7 @@ from rollstream.rollout.journal import TurnJournal, request_digest
 from rollstream.rollout.protocol import Completion, Sampling, derive_seed
 from rollstream.rollout.trajectory import TrajectoryBuilder
 from rollstream.rollout.workflows.clock import EpisodeClock
+from rollstream.rollout.workflows.own_reward import checked_agent
 from rollstream.rollout.workflows.transcript import Transcript
 from rollstream.schemas.errors import TaskError
 from rollstream.schemas.messages import Message, Row, Tools, as_messages, copied, text_part
@@ -81,6 +82,7 @@ class Episode:
         self._chat = self._row_chat.for_messages(row.prompt)
         self._tree, self._history = MessageTree(), History(self._chat)
         self._transcript = Transcript(self.builder.trajectory)
+        self._agents: dict[str, int] = {}
         self._given: list[Any] = []
         self._normalised: list[Message] = []
         """The latest call's messages, as they were given and as templates read them."""
@@ -98,6 +100,16 @@ class Episode:
     def is_overdue(self) -> bool:
         """Whether the workflow is being cancelled because its time is up."""
         return self.halted.done() and not self.halted.result()
+
+    def api_key_for(self, agent: str) -> str:
+        """A key whose calls are this agent's turns."""
+        number = self._agents.setdefault(checked_agent(agent), len(self._agents))
+        return f"{self.api_key}.{number}"
+
+    def agent_with(self, key: str) -> str | None:
+        """Whose turns the calls with this key are. None if it is not the episode's."""
+        keys = {self.api_key_for(agent): agent for agent in list(self._agents)}
+        return (keys | {self.api_key: ""}).get(key)
 
     def render(self, messages: str | list[Message], tools: Tools = None) -> list[int]:
         if isinstance(messages, str):
@@ -119,9 +131,11 @@ class Episode:
         tools: Tools = None,
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
+        *,
+        agent: str = "",
     ) -> Message:
         """The assistant's next message."""
-        return (await self.turn(messages, tools, max_tokens, stop)).message
+        return (await self.turn(messages, tools, max_tokens, stop, agent=agent)).message
 
     async def turn(
         self,
@@ -130,6 +144,7 @@ class Episode:
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         *,
+        agent: str = "",
         reads_files: bool = True,
     ) -> Turn:
         with self.clock.stopped():
@@ -137,7 +152,7 @@ class Episode:
             path = self._tree.path(messages)
             context = await self._history.context(messages, path, tools)
             images = self._images.shown_in(messages)
-            completion, request = await self._sample(context, max_tokens, stop, images)
+            completion, request = await self._sample(context, max_tokens, stop, images, agent)
         reply, calls = self._chat.parse(completion.text, tools, request + completion.text.encode())
         self.builder.trajectory.tool_calls += len(calls)
         nodes = nodes_of_reply(path, reply, completion.stop_string)
@@ -152,12 +167,14 @@ class Episode:
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         images: Sequence[Any] = (),
+        *,
+        agent: str = "",
     ) -> Completion:
         """Sample a reply after `token_ids`, with a placeholder for each image, and record it."""
         context, attached = array("i", token_ids), list(map(self._images.add, images))
         rendered, messages, tools = self._rendered or (None, [], None)
         with self.clock.stopped():
-            completion, _ = await self._sample(context, max_tokens, stop, attached)
+            completion, _ = await self._sample(context, max_tokens, stop, attached, agent)
         reply = {"role": "assistant", "content": completion.text}
         if rendered == context and len(self._images.shown_in(messages)) == len(attached):
             path = self._tree.path(messages)
@@ -199,8 +216,10 @@ class Episode:
         max_tokens: int | None,
         stop: str | Sequence[str],
         images: list[Attachment],
+        agent: str,
     ) -> tuple[Completion, bytes]:
         """The recorded or a new reply, and the digest of the request."""
+        agent = checked_agent(agent)
         if max_tokens is not None and max_tokens < 1:
             raise ValueError(f"max_tokens is {max_tokens}, and must be at least 1")
         async with self._budget_lock:
@@ -214,7 +233,7 @@ class Episode:
             request = request_digest(ids, sampling, images)
             completion = self._journal.replay(request, images)
             completion = completion or await self._ask(context, sampling, images)
-            self._journal.add(request, completion, self.builder.add(ids, completion).routing)
+            self._journal.add(request, completion, self.builder.add(ids, completion, agent).routing)
         return completion, request
 
     async def _ask(

@@ -29,7 +29,10 @@ def fault_of(group: Group) -> str:
 
 def fault_of_episodes(episodes: list[Trajectory], stats: dict[str, tuple[float, int]]) -> str:
     for each in episodes:
-        if fault := reward_fault(each.reward) or logged_fault("reward part", each.rewards):
+        # Those of turns or agents may cancel out.
+        parts = [*(turn.reward for turn in each.turns), *each.agent_rewards.values()]
+        fault = reward_fault(each.reward) or reward_fault(max(parts, key=abs, default=0))
+        if fault := fault or logged_fault("reward part", each.rewards):
             return fault
     totals = {name: total for name, (total, _) in stats.items()}
     return logged_fault("stat", totals) or _text_fault(episodes)

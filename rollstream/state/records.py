@@ -214,6 +214,8 @@ def rollout_lines(
         line |= {"rewards": each.rewards} | _episode(each)
         if len(each.turns) > 1:
             line["turn_rewards"] = each.turn_rewards
+        if any(each.turn_agents):
+            line |= {"turn_agents": each.turn_agents, "agent_rewards": each.agent_rewards}
         if each.advantages:
             line["advantages"] = each.advantages
         yield line | _tokens(each.segments) if detail == "tokens" else line

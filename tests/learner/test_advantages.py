@@ -9,6 +9,7 @@ from rollstream.learner.advantages import has_advantages, of_batch, per_turn
 from rollstream.learner.batch import pack_share, prepare
 from rollstream.rollout.protocol import Completion
 from rollstream.rollout.trajectory import TrajectoryBuilder
+from rollstream.rollout.workflows.own_reward import give_reward
 from rollstream.schemas.config.learner import LearnerConfig
 from rollstream.schemas.messages import NOT_SAMPLED, Group, Row, decode, encode, packed
 from tests.learner.reference import VERSION, group, segment
@@ -21,7 +22,7 @@ def played(*turns):
         versions = array("i", versions or [VERSION] * len(reply))
         logprobs = array("f", [-1] * len(reply))
         builder.add(packed("i", context), Completion(reply, logprobs, versions, "stop"))
-    builder.trajectory.reward_turns([turn[2] for turn in turns])
+    give_reward(builder.trajectory, [turn[2] for turn in turns])
     return builder.trajectory
 
 

@@ -15,6 +15,7 @@ from rollstream.common.config_files import load_config
 from rollstream.learner.advantages import of_batch
 from rollstream.monitor.concerns import concerns
 from rollstream.pipeline.log import GroupBatch
+from rollstream.rollout.workflows.own_reward import give_reward
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError, TaskError
 from rollstream.schemas.messages import Group, Row, Trajectory, TurnRecord, decode, encode
@@ -82,8 +83,9 @@ def config_of(reward=(), rollout=(), **learner):
 
 def episode(*turn_rewards, **parts):
     turns = [TurnRecord(0, 0, tokens) for tokens in range(3, 3 + len(turn_rewards))]
-    made = Trajectory([], "", sum(turn.tokens for turn in turns), rewards=parts, turns=turns)
-    made.reward_turns(turn_rewards)
+    made = Trajectory([], "", sum(turn.tokens for turn in turns), turns=turns)
+    give_reward(made, list(turn_rewards))
+    made.rewards = parts
     return made
 
 
