@@ -48,6 +48,7 @@ class FinishedTask(msgspec.Struct, omit_defaults=True):
     staleness: int | None = None
     """Age of the oldest token that reached the loss in its step."""
     max_staleness: int | None = None
+    """The greatest age that was allowed. Without the setting, that is the age of the run."""
     reason: str = ""
     pass_rate: float | None = None
     """The share of its group's replies that passed."""
@@ -134,7 +135,8 @@ class Records:
             if isinstance(entry, Failure):
                 line.reason = entry.reason
             elif outcome == "trained":
-                line.staleness, line.max_staleness = staleness, config.learner.max_staleness
+                bound = config.learner.max_staleness
+                line.staleness, line.max_staleness = staleness, step - 1 if bound is None else bound
             if outcome == "requeued":
                 continue
             if isinstance(entry, Group):
