@@ -10,6 +10,7 @@ import msgspec
 
 from rollstream.schemas.config import Config
 from rollstream.schemas.config.rollout import RewardPart
+from rollstream.schemas.config.section import SourcedSection
 from rollstream.state.resume import FIXED
 
 INTRODUCTION = """\
@@ -26,7 +27,8 @@ Every command takes `--set section.key=value`, where the value is TOML or a bare
 rollstream check config.toml --set learner.lr=1e-5 --set 'data.train=["train.jsonl"]'
 ```
 
-Keys marked † cannot change when a run resumes; all others can.
+Keys marked † cannot change when a run resumes; all others can. Keys marked ‡ can be
+[set for one source](environments.md#several-environments-in-one-run).
 
 `extends = "base.toml"`, at the top of a file, takes every key of that file which this one does not
 set. It may be a list, in which later files win, and may name a [built-in recipe](algorithms.md).
@@ -51,7 +53,7 @@ def choices(kind: object) -> list[str]:
 
 
 def table(name: str, section: type) -> str:
-    described = descriptions(section)
+    described = descriptions(SourcedSection) | descriptions(section)
     lines = [f"## [{name}]", "", inspect.getdoc(section), ""]
     lines += ["| Key | Default | Meaning |", "|---|---|---|"]
     for field in msgspec.structs.fields(section):
@@ -61,6 +63,10 @@ def table(name: str, section: type) -> str:
         if options := choices(field.type):
             text += " One of " + ", ".join(f"`{each}`" for each in options) + "."
         mark = " †" if field.name in FIXED.get(name, ()) else ""
+        if field.name == "sources" and issubclass(section, SourcedSection):
+            text = text.replace("SECTION", name)
+        elif issubclass(section, SourcedSection) and field.name not in section.run_wide:
+            mark += " ‡"
         lines.append(f"| `{field.name}`{mark} | {shown} | {text} |")
     return "\n".join(lines) + "\n"
 

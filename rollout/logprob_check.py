@@ -114,7 +114,7 @@ def _causes(config: Config) -> Iterator[str]:
         yield "Without sampling masks, rollout.top_p and rollout.top_k raise the logprobs."
     if config.model.dtype != "float32" and re.search(r'experts\w*": [1-9]', model_config):
         yield "In bfloat16, rounding sends some tokens to other experts than the sampler chose."
-    if ":" in config.rollout.workflow:
+    if any(":" in each.workflow for each in config.rollout.variants):
         yield "rollout.workflow returns tokens in another context than they were sampled in."
     if inference.engine == "embedded" and not inference.urls:
         yield (

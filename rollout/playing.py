@@ -45,7 +45,7 @@ class Player:
 
     async def play(self, number: int, sampling: Sampling) -> EpisodeRecord:
         """Goes on from the journal's record until a try has finished, or all have failed."""
-        retries = self.gateway.client.settings.episode_retries
+        retries = self.gateway.client.settings.of(self.row.source).episode_retries
         while True:
             record = self.journal.episodes[number]
             if record.trajectory or len(record.failures) > retries:

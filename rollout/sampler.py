@@ -85,9 +85,9 @@ class GroupSampler:
     ) -> None:
         self.gateway, self.client, self.teacher = gateway, gateway.client, teacher
         self.scoring, self.config = scoring, config
-        settings = self.client.settings
-        self.workflow = load_workflow(settings)
-        self.sampling = msgspec.convert(settings, Sampling, from_attributes=True)
+        self.workflow = load_workflow(self.client.settings)
+        self.workflows = load_workflows_of_sources(self.client.settings)
+        """By source, those that take the place of `workflow`."""
         self.compares_episodes = True
         """False in an evaluation, where one episode is of use without any other."""
         self.failures = Failures()
@@ -96,6 +96,9 @@ class GroupSampler:
     def is_ready(self) -> bool:
         """False while a task that began now would only wait for the teacher to come back."""
         return self.teacher is None or self.teacher.is_up
+
+    def workflow_of(self, row: Row) -> Workflow | None:
+        return self.workflows.get(row.source, self.workflow)
 
     async def roll_out(
         self,
@@ -136,17 +139,19 @@ class GroupSampler:
 
     async def _sample(self, group: Group, task: Task, journal: TaskJournal) -> None:
         """Gives the group its episodes, each with its rewards and the teacher's logprobs."""
+        settings = self.client.settings.of(task.row.source)
+        sampling = msgspec.convert(settings, Sampling, from_attributes=True)
         samplings = [
-            replace(self.sampling, seed=derive_seed(self.config.run.seed, task.id, i))
-            for i in range(self.client.settings.group_size)
+            replace(sampling, seed=derive_seed(self.config.run.seed, task.id, i))
+            for i in range(settings.group_size)
         ]
         images = GroupImages(task.row.images or {}, self.client.chat.max_image_pixels)
         row = replace(task.row, images=msgspec.UNSET)
         with self.client.router.affinity() as affinity:
-            if self.workflow:
+            if workflow := self.workflow_of(row):
                 columns = partial(self._columns, row, images)
                 player = Player(
-                    self.workflow,
+                    workflow,
                     self.gateway,
                     row,
                     columns,
@@ -191,7 +196,7 @@ class GroupSampler:
             give_lowest_reward(made, own)
 
     def _refuse_too_few(self, group: Group) -> None:
-        size, left = self.client.settings.group_size, len(group.trajectories)
+        size, left = self.client.settings.of(group.row.source).group_size, len(group.trajectories)
         if left < min(size, 2 if self.compares_episodes else 1):
             count = f"Only one of {size} episodes is left. " if left else ""
             raise TaskError(count + group.failed_episodes[-1].reason)
@@ -201,7 +206,7 @@ class GroupSampler:
         copies = [replace(each, advantages=[]) for each in earlier.trajectories]
         group.trajectories, group.wasted = copies, earlier.wasted
         group.failed_episodes = earlier.failed_episodes
-        by_scorers = [c for c in copies if not (self.workflow and has_own_reward(c))]
+        by_scorers = [c for c in copies if not (self.workflow_of(row) and has_own_reward(c))]
         await self._score_group(group, row, by_scorers)
 
     async def _score_group(self, group: Group, row: Row, unscored: list[Trajectory]) -> None:
@@ -209,7 +214,7 @@ class GroupSampler:
         try:
             return await self._score(row, unscored)
         except TaskError:
-            if not self.workflow:
+            if not self.workflow_of(row):
                 raise
 
         async def is_sound(made: Trajectory) -> bool:
@@ -241,7 +246,7 @@ class GroupSampler:
         """Samples single-turn replies. They need no episodes, so several share each request."""
         prompt = await self.client.chat.prompt_ids(row)
         # vLLM refuses several greedy replies in one request.
-        size = MOST_AT_ONCE if self.sampling.temperature else 1
+        size = MOST_AT_ONCE if samplings[0].temperature else 1
         requests = [
             replace(samplings[i], n=min(size, len(samplings) - i))
             for i in range(0, len(samplings), size)
@@ -287,6 +292,18 @@ def load_workflow(settings: RolloutConfig) -> Workflow | None:
     if ":" not in name:
         return _built_in(name, kwargs)
     return users_workflow(load_callable(name, "rollout.workflow"), kwargs, name)
+
+
+def load_workflows_of_sources(settings: RolloutConfig) -> dict[str, Workflow | None]:
+    """By source, each workflow that `[rollout.sources.NAME]` sets or gives options to."""
+    workflows = {}
+    for source, own in settings.own_workflows.items():
+        try:
+            workflows[source] = load_workflow(own)
+        except InputError as error:
+            key = f"rollout.sources.{source}.workflow"
+            raise InputError(str(error).replace("rollout.workflow", key)) from None
+    return workflows
 
 
 def _built_in(name: str, kwargs: dict[str, Any]) -> Workflow:

@@ -68,7 +68,7 @@ class Watchdog:
     """Watches the event loop on which `run` is awaited, from a thread of its own."""
 
     def __init__(self, config: Config) -> None:
-        self._episode_timeout = config.rollout.episode_timeout
+        self._episode_timeout = min(each.episode_timeout for each in config.rollout.variants)
         self._limit = self._stall_timeout = config.run.stall_timeout
         self._can_interrupt = False
         self._missed_ticks = 0

@@ -26,7 +26,7 @@ from rollstream.rollout.admin import AdminError, ServerAdmin, admin_session, bas
 from rollstream.rollout.admission import check_protocol, check_sampling
 from rollstream.rollout.chat.messages import HARMONY
 from rollstream.rollout.chat.renderer import Chat, checked_chat
-from rollstream.rollout.sampler import load_workflow
+from rollstream.rollout.sampler import load_workflow, load_workflows_of_sources
 from rollstream.rollout.teacher import TeacherError, open_teacher
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError, TaskError
@@ -133,10 +133,12 @@ class _Checks:
             yield "warning", warning
 
     async def workflow(self) -> AsyncIterator[Judgement]:
-        load_workflow(self.settings.rollout)
-        name = self.settings.rollout.workflow
+        rollout = self.settings.rollout
+        load_workflow(rollout)
         unused = ", whose steps give the rewards: reward.fn is not used"
-        yield "ok", name + (unused if name == "environment" else "")
+        for source in ("", *load_workflows_of_sources(rollout)):
+            name, label = rollout.of(source).workflow, source and f"{source}: "
+            yield "ok", label + name + (unused if name == "environment" else "")
 
     async def reward(self) -> AsyncIterator[Judgement]:
         if self.settings.reward.fn == "none":
@@ -144,7 +146,7 @@ class _Checks:
             return
         async with RewardPool(self.settings) as pool:
             # A workflow may give rewards itself, or build what the reward reads.
-            rows = self.rows if self.settings.rollout.workflow == "single_turn" else []
+            rows = [row for row in self.rows if not self.settings.rollout.of(row.source).has_turns]
             if not rows:
                 yield "ok", "it loads"
             for row in {row.source: row for row in reversed(rows)}.values():
@@ -275,7 +277,7 @@ async def try_reward(
     else:
         findings = [("warning", f"{tried[0]}. It does no better in a box, in tags or after ####.")]
 
-    if config.data.eval and config.eval.samples == 1 and pool.batch_parts:
+    if config.data.eval and config.eval.of(row.source).samples == 1 and pool.batch_parts:
         advice = "If the reward compares replies, set eval.samples to 2 or more."
         try:
             alone = [(await score(text))[0].reward for text in texts]
@@ -297,12 +299,14 @@ async def try_advantage(
     `scored` has what the reward gave a right and a wrong reply to some of the rows.
     """
     advantage_fn = AdvantageFn(config)
-    is_single_turn = config.rollout.workflow == "single_turn"
-    names = [*config.reward.parts, *([] if is_single_turn else ["workflow"])]
-    made_up = [Score(reward, dict.fromkeys(names, reward)) for reward in (1.0, 0.0)]
     firsts = {row.source: row for row in reversed(rows or [Row("Hello")])}.values()
-    turns = 1 if is_single_turn else min(2, config.rollout.max_turns)
-    for row, scores in scored or [(row, made_up) for row in firsts]:
+    real = {row.source: scores for row, scores in scored}
+    for row in firsts:
+        rollout = config.rollout.of(row.source)
+        names = [*config.reward.parts, *(["workflow"] if rollout.has_turns else [])]
+        made_up = [Score(reward, dict.fromkeys(names, reward)) for reward in (1.0, 0.0)]
+        scores = real.get(row.source, made_up)
+        turns = min(2, rollout.max_turns) if rollout.has_turns else 1
         # A group of equal rewards is where a division by their deviation fails.
         for kind, some in (("mixed", scores), ("equal", scores[-1:])):
             episodes = islice(cycle(some), config.rollout.group_size)

@@ -95,15 +95,17 @@ class RolloutController(_Controller):
         `workflow` is a function, or a name as `rollout.workflow` takes it; `kwargs` are its own.
         """
         config, sampler = self._session.config, copy.copy(self._control.sampler)
-        if callable(workflow):
-            sampler.workflow = users_workflow(workflow, kwargs, repr(workflow))
-        elif workflow or kwargs:
-            name = workflow or config.rollout.workflow
-            if name == config.rollout.workflow:
-                kwargs = config.rollout.workflow_kwargs | kwargs
-            settings = replace(config.rollout, workflow=name, workflow_kwargs=kwargs)
-            sampler.workflow = load_workflow(settings.relative_to(Path.cwd()))
         checked = list(to_rows(rows, config.data, source, images=image_settings(config.model)))
+        sampler.workflows = dict(sampler.workflows)
+        for each in {row.source for row in checked} or {source}:
+            if callable(workflow):
+                sampler.workflows[each] = users_workflow(workflow, kwargs, repr(workflow))
+            elif workflow or kwargs:
+                own = config.rollout.of(each)
+                name = workflow or own.workflow
+                options = (own.workflow_kwargs if name == own.workflow else {}) | kwargs
+                settings = replace(own, workflow=name, workflow_kwargs=options)
+                sampler.workflows[each] = load_workflow(settings.relative_to(Path.cwd()))
         warn_of_idle_parts(config.reward, source)
         self._portal.call(self._control.submit, checked, sampler)
         return len(checked)

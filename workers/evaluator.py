@@ -35,7 +35,7 @@ from rollstream.rollout.rewards.function import takes_groups, warning_of_zeros
 from rollstream.rollout.rewards.passing import PassCriterion
 from rollstream.rollout.sampler import GroupSampler, failure_of, open_sampler
 from rollstream.rollout.watchdog import Watchdog
-from rollstream.schemas.config import Config
+from rollstream.schemas.config import Config, EvalConfig
 from rollstream.schemas.errors import TaskError
 from rollstream.schemas.messages import NOT_SAMPLED, Failure, Group, Label, Scoring, Task
 from rollstream.state.checkpoints import write_atomically
@@ -68,10 +68,17 @@ def for_evaluation(config: Config) -> Config:
 
     It is for a sampler alone: no process would load it with a greedy temperature.
     """
-    keys = ("temperature", "top_p", "top_k", "max_tokens")
-    given = {key: getattr(config.eval, key) for key in keys}
-    own = {key: value for key, value in given.items() if value is not None}
-    config = config.with_rollout(group_size=config.eval.samples or 1, **own)
+
+    def sampling(settings: EvalConfig) -> dict[str, Any]:
+        keys = ("temperature", "top_p", "top_k", "max_tokens")
+        given = {key: value for key in keys if (value := getattr(settings, key)) is not None}
+        return given | {"group_size": settings.samples or 1}
+
+    sources = {
+        name: config.rollout.sources.get(name, {}) | sampling(config.eval.of(name))
+        for name in config.rollout.sources | config.eval.sources
+    }
+    config = config.with_rollout(sources=sources, **sampling(config.eval))
     return replace(config, teacher=replace(config.teacher, url=""))
 
 
@@ -176,16 +183,22 @@ def figures(results: list[Result], config: Config) -> dict[str, Any]:
 def summarise(results: list[Result], config: Config) -> dict[str, Any]:
     """Means over prompts, with standard errors. Replies to one prompt are not independent.
 
-    A prompt that failed has no reward to average, but it counts as not passed.
+    A prompt that failed has no reward to average, but it counts as not passed. pass@k goes up to
+    the fewest samples of any source, so that each figure covers every prompt.
     """
-    n, pass_reward = config.eval.samples or 1, config.eval.pass_reward
     scored = [each for each in results if not each.reason]
-    groups = [_correctness(each, PassCriterion(config.reward, pass_reward)) for each in scored]
-    passes = [sum(value >= pass_reward for value in group) for group in groups]
-    passes += [0] * (len(results) - len(scored))
+    groups, counts = [], []
+    for result in results:
+        own = config.eval.of(result.source)
+        group = []
+        if not result.reason:
+            group = _correctness(result, PassCriterion(config.reward, own.pass_reward))
+            groups.append(group)
+        counts.append((own.samples or 1, sum(value >= own.pass_reward for value in group)))
+    fewest = min((n for n, _ in counts), default=config.eval.samples or 1)
     pass_at = {
-        str(k): _estimate([1 - math.comb(n - passed, k) / math.comb(n, k) for passed in passes])
-        for k in sorted({2**power for power in range(n.bit_length())} | {n})
+        str(k): _estimate([1 - math.comb(n - passed, k) / math.comb(n, k) for n, passed in counts])
+        for k in sorted({2**power for power in range(fewest.bit_length())} | {fewest})
     }
     reward, stderr = _estimate([mean(each.rewards) for each in scored])
     return {

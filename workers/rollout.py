@@ -75,7 +75,8 @@ class RolloutWorker:
             refuse_after_crashes(lease.lost_attempts)
             task = await self.leases.load_task(lease)
             earlier = await self.leases.load_earlier_group(lease)
-            journal = await self._open_journal(lease) if self.sampler.workflow else None
+            has_turns = self.sampler.workflow_of(task.row)
+            journal = await self._open_journal(lease) if has_turns else None
             entry = await self.sampler.roll_out(task, journal, earlier, self.advantage_fn.assign)
             self._filter(entry)
         except TaskError as error:

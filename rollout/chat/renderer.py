@@ -267,8 +267,9 @@ def _marked(
 def checked_chat(config: Config, warn: Callable[[str], None] = log.warning) -> Chat:
     """Loads the model's `Chat`, and checks that its replies can be read."""
     chat = Chat(config.model, warn)
-    for warning in round_trip(chat, config.rollout.workflow):
-        chat.warn_once(warning)
+    for workflow in dict.fromkeys(each.workflow for each in config.rollout.variants):
+        for warning in round_trip(chat, workflow):
+            chat.warn_once(warning)
     return chat
 
 

@@ -178,7 +178,7 @@ class Gateway:
         try:
             if episode and model != episode.untrained_model:
                 return await _recorded(episode, agent or "", call)
-            return await self._unrecorded(call)
+            return await self._unrecorded(call, (episode or self.client.settings).max_tokens)
         except TaskError as error:
             return Refusal("invalid", str(error))
 
@@ -187,12 +187,12 @@ class Gateway:
         messages = normalise(await images.referring(call.messages, reads_files=False))
         return await chat.unblocking(chat.render, messages, call.tools), messages
 
-    async def _unrecorded(self, call: Call) -> Turn:
+    async def _unrecorded(self, call: Call, max_tokens: int) -> Turn:
         """Answers a call whose reply is never trained on."""
         client, images = self.client, GroupImages({}, self.client.chat.max_image_pixels)
         context, messages = await self._rendered(call, images)
         sampling = Sampling(
-            call.max_tokens or client.settings.max_tokens,
+            call.max_tokens or max_tokens,
             client.settings.temperature if call.temperature is None else call.temperature,
             call.top_p or 1.0,
             stop=call.stops,

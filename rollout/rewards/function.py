@@ -214,10 +214,15 @@ class RewardFunction:
         self.name = name
         part = config.reward.parts[name]
         key = "reward.fn" if isinstance(config.reward.fn, str) else f"reward.fn.{name}"
+        self._of_source: dict[str, Any] = {}
         if ":" in part.fn:
             self._fn, kwargs = load_callable(part.fn, key), part.kwargs
         else:
-            self._fn, kwargs = _built_in(part.fn, part.kwargs, config, key), {}
+            # Only `length` has a default that a source can change.
+            sources = part.sources or ["", *config.rollout.sources] if part.fn == "length" else [""]
+            built = [_built_in(part.fn, part.kwargs, config.for_source(x), key) for x in sources]
+            self._fn, kwargs = built[0], {}
+            self._of_source = dict(zip(sources[1:], built[1:], strict=True))
         try:
             if inspect.isclass(self._fn):
                 raise TypeError("it is a class. Name a function")
@@ -236,7 +241,7 @@ class RewardFunction:
         """Calls the function. `replies` is the group if it takes one, and else a single reply."""
         self._got_text = isinstance(row.prompt, str)
         args, kwargs = self._signature.arguments(row, replies)
-        return self._fn(*args, **kwargs)
+        return self._of_source.get(row.source, self._fn)(*args, **kwargs)
 
     def record(self, result: Any, values: list[Values]) -> None:
         """Write what a call returned into the values of its replies."""

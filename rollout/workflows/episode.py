@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -64,7 +65,9 @@ class Episode:
         images: GroupImages,
         journal: TurnJournal,
     ) -> None:
-        settings = client.settings
+        settings = client.settings.of(row.source)
+        self.max_tokens = settings.max_tokens
+        self._key = partial(client.settings.key_for, row.source)
         self.prompt = as_messages(images.with_data_urls(row.prompt))
         self.model = client.model_name
         self.tokenizer = client.chat.tokenizer
@@ -259,9 +262,9 @@ class Episode:
         if settings.max_episode_tokens:
             left = settings.max_episode_tokens - self.builder.trajectory.tokens
         if self._turns >= settings.max_turns:
-            self._final_limit = f"rollout.max_turns = {settings.max_turns}"
+            self._final_limit = f"{self._key('max_turns')} = {settings.max_turns}"
         elif left <= 0:
-            self._final_limit = f"rollout.max_episode_tokens = {settings.max_episode_tokens}"
+            self._final_limit = f"{self._key('max_episode_tokens')} = {settings.max_episode_tokens}"
         if self._final_limit:
             raise LimitReached(f"The episode has reached {self._final_limit}")
         if self.builder.replies and context_length >= self._client.max_length:
@@ -276,7 +279,7 @@ class Episode:
 
     def _time_out(self) -> None:
         seconds = self._settings.episode_timeout
-        limit = f"rollout.episode_timeout = {seconds:g} seconds"
+        limit = f"{self._key('episode_timeout')} = {seconds:g} seconds"
         if not self.builder.replies:
             self._halt(TaskError(f"The workflow spent over {limit} before the model's first turn."))
         elif self._is_in_overtime:

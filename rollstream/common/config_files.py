@@ -8,7 +8,7 @@ import difflib
 import os
 import re
 import tomllib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from rollstream.common.free_form import Tables, first_not_saved, withheld
 from rollstream.common.imports import allow_imports_from
 from rollstream.common.text import remember_secrets, without_secrets
-from rollstream.schemas.config import SETTINGS, Config
+from rollstream.schemas.config import SETTINGS, SOURCED, Config
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.exports import AdapterFolder, is_adapter, read_adapter
 from rollstream.schemas.run_folder import RunFolder, refuse_url
@@ -67,21 +67,18 @@ def load_record(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     run.setdefault("name", as_run_name(path.stem))
     if _value_at(tables, ("teacher", "url")):
         tables.setdefault("reward", {}).setdefault("fn", "none")
+
+    def origin_of(key: Key) -> str:
+        is_set = any(each[: len(key)] == key[: len(each)] for each in map(_key_of, overrides))
+        files = (file for each, file in origins.items() if each[: len(key)] == key)
+        return "--set" if is_set else f"{next(files, path)}:"
+
+    _check_sources(tables, origin_of)
     try:
         _anchor_inherited(tables, {key: file for key, file in origins.items() if file != path})
         config = _anchored(msgspec.convert(tables, Config), path.parent)
     except msgspec.ValidationError as error:
-        problem, _, key = str(error).partition(" - at `$.")
-        key = key.rstrip("`")
-        if choices := _choices(key):
-            problem += f". Choose from {', '.join(choices)}"
-        if "matching regex" in problem and key in _PATTERNS_IN_WORDS:
-            problem = f"Expected {_PATTERNS_IN_WORDS[key]}"
-        if problem.startswith("Expected `array`"):
-            problem += '. Write a list in brackets, as in ["a.jsonl"] or [0, 1]'
-        is_set = any(each.partition("=")[0].strip() == key for each in overrides)
-        file = origins.get(tuple(key.split(".")), path)
-        raise InputError(f"{'--set' if is_set else f'{file}:'} {key}: {problem}.") from None
+        raise _invalid(error, (), origin_of) from None
     bases = [file for file in reversed(origins.values()) if file.parent != RECIPES]
     config = _completed(config, [file.parent for file in (path, *bases)])
     remember_secrets(config)
@@ -92,6 +89,50 @@ def load_record(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     return config
 
 
+def _invalid(
+    error: msgspec.ValidationError, table: Key, origin_of: Callable[[Key], str]
+) -> InputError:
+    """The error for a bad value, which was found in the table at this key."""
+    problem, _, rest = str(error).partition(" - at `$.")
+    key = (*table, *rest.rstrip("`").split("."))
+    name = ".".join(key)
+    if choices := _choices(key):
+        problem += f". Choose from {', '.join(choices)}"
+    if "matching regex" in problem and name in _PATTERNS_IN_WORDS:
+        problem = f"Expected {_PATTERNS_IN_WORDS[name]}"
+    if problem.startswith("Expected `array`"):
+        problem += '. Write a list in brackets, as in ["a.jsonl"] or [0, 1]'
+    return InputError(f"{origin_of(key)} {name}: {problem}.")
+
+
+def _check_sources(tables: Tables, origin_of: Callable[[Key], str]) -> None:
+    """Checks each `[SECTION.sources.NAME]` as its section, whose types its values then have."""
+    for section, kind in SOURCED.items():
+        sources = tables.get(section, {}).get("sources")
+        allowed = [key for key in kind.__struct_fields__ if key not in ("sources", *kind.run_wide)]
+        for source, table in sources.items() if isinstance(sources, dict) else ():
+            at = (section, "sources", source)
+            if not (source and isinstance(table, dict)):
+                raise InputError(
+                    f"{origin_of(at)} {'.'.join(at)}: expected the table of a named source, as in "
+                    f"[{section}.sources.NAME]."
+                )
+            for key in (key for key in table if key not in allowed):
+                reason = f"A source takes {', '.join(allowed)}"
+                if key in kind.run_wide:
+                    reason = f"{section}.{key} holds for the whole run: {kind.run_wide[key]}"
+                elif isinstance(table[key], dict):
+                    reason += f'. A name with a dot needs quotes, as in "{source}.{key}"'
+                raise InputError(
+                    f"{origin_of((*at, key))} {'.'.join(at)}.{key} cannot be set. {reason}."
+                )
+            try:
+                checked = msgspec.convert(table, kind)
+            except msgspec.ValidationError as error:
+                raise _invalid(error, at, origin_of) from None
+            sources[source] = {key: getattr(checked, key) for key in table}
+
+
 def as_run_name(text: str) -> str:
     return re.sub(r"^\W|[^\w.-]", "_", text)
 
@@ -100,7 +141,10 @@ def to_toml(config: Config) -> str:
     """The config as a file that `load_record` reads, without anything that may be a secret."""
     tables = withheld(msgspec.to_builtins(config))
     public = without_secrets(tables)
-    # A reward's name and a template's variables only look like settings.
+    # The names of rewards and sources, and a template's variables, only look like settings.
+    for section in SOURCED:
+        sources = tables[section]["sources"].items()
+        public[section]["sources"] = {name: without_secrets(own) for name, own in sources}
     parts = tables["reward"]["fn"]
     if isinstance(parts, dict):
         public["reward"]["fn"] = {name: without_secrets(part) for name, part in parts.items()}
@@ -109,9 +153,15 @@ def to_toml(config: Config) -> str:
     return tomli_w.dumps(public)
 
 
+def _key_of(override: str) -> Key:
+    """As in TOML, a name with a dot in it stands in quotes."""
+    names = re.split(r'\.(?=(?:[^"]*"[^"]*")*[^"]*$)', override.partition("=")[0].strip())
+    return tuple(name.strip('"') for name in names)
+
+
 def _apply(override: str, tables: Tables) -> Key:
     key, equals, text = override.partition("=")
-    *parents, last = key.strip().split(".")
+    *parents, last = _key_of(override)
     if not equals or not parents:
         raise InputError(f"--set {override}: expected section.key=value.")
     _check_keys({parents[0]: {[*parents, last][1]: None}}, "--set")
@@ -124,16 +174,17 @@ def _apply(override: str, tables: Tables) -> Key:
     except (tomllib.TOMLDecodeError, RecursionError):
         value = text
     # A name or a commit may well look like a number or a date.
-    takes_text = _type_of(key.strip()) in (str, str | None)
+    takes_text = _type_of((*parents, last)) in (str, str | None)
     tables[last] = text if takes_text and not isinstance(value, str) else value
     return (*parents, last)
 
 
-def _type_of(key: str) -> Any:
-    return SETTINGS[key].type if key in SETTINGS else None
+def _type_of(key: Key) -> Any:
+    name = ".".join((key[0], *key[3:]) if key[1:2] == ("sources",) else key)
+    return SETTINGS[name].type if name in SETTINGS else None
 
 
-def _choices(key: str) -> tuple[str, ...]:
+def _choices(key: Key) -> tuple[str, ...]:
     return get_args(_type_of(key)) if get_origin(_type_of(key)) is Literal else ()
 
 

@@ -64,15 +64,19 @@ def withheld(tables: Tables, note: Callable[[str, Any], object] = lambda *_: Non
         is_table = isinstance(envs, dict)
         return {name: all_but(["class"], each) for name, each in envs.items()} if is_table else envs
 
-    def of_workflow(kwargs: Tables) -> Any:
-        workflow = tables["rollout"].get("workflow")
+    def of_workflow(workflow: str | None, kwargs: Tables) -> Any:
         if workflow == "environment":
             return _changed(all_but(["envs"], kwargs), "envs", of_environments)
         return all_but(["tools", "timeout", "sandbox"] if workflow == "tools" else (), kwargs)
 
+    def of_rollout(table: Tables) -> Tables:
+        workflow = table.get("workflow", tables["rollout"].get("workflow"))
+        table = _changed(table, "workflow_kwargs", partial(of_workflow, workflow))
+        return _changed(table, "sources", lambda own: {k: of_rollout(v) for k, v in own.items()})
+
     changes: dict[str, Callable[[Any], Any]] = {
         "reward.fn": of_rewards,
-        "rollout.workflow_kwargs": of_workflow,
+        "rollout": of_rollout,
         "inference.args": partial(hidden, "inference.args"),
         "inference.env": partial(hidden, "inference.env"),
         "inference.urls": lambda urls: list(map(without_tail, urls)),

@@ -219,6 +219,10 @@ def _settings(config: Config, checkpoint: Checkpoint) -> dict[str, dict[str, Any
     }
     for section, keys in _FROM_CONFIG.items():
         tables[section] |= {key: getattr(getattr(config, section), key) for key in keys}
+    shown = ("workflow", *_FROM_CONFIG["rollout"])
+    for source, own in config.rollout.sources.items():
+        if public := {key: own[key] for key in shown if key in own}:
+            tables["rollout"].setdefault("sources", {})[source] = public
     if checkpoint.kind == "sft":
         del tables["reward"], tables["rollout"], tables["data"]["eval"]
         tables["learner"] = {k: v for k, v in saved["learner"].items() if _SFT_LEARNER.fullmatch(k)}

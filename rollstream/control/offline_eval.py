@@ -59,7 +59,12 @@ async def evaluate_model(config: Config, checkpoint: str | None) -> dict[str, An
         if folder.exists():
             config = config.with_model(path=str(folder), revision=None, adapter="")
         # The servers are planned for the evaluation's lengths. Only the sampler may be greedy.
-        served = for_evaluation(config).with_rollout(temperature=config.rollout.temperature)
+        served = for_evaluation(config)
+        sources = {
+            name: {key: value for key, value in own.items() if key not in config.rollout.run_wide}
+            for name, own in served.rollout.sources.items()
+        }
+        served = served.with_rollout(temperature=config.rollout.temperature, sources=sources)
         served = served.with_learner(lora_rank=0).with_run(save_rollouts="off")
         async with (
             open_session(served, may_train=False) as session,

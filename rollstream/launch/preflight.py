@@ -60,7 +60,7 @@ def checked_data(
     with_images = sum(bool(row.images) for row in read("eval", config.data.eval))
     with intake.spooled(read("train", config.data.train), id_scheme) as data:
         config = with_images_decided(config, in_data=bool(with_images or data.image_hashes))
-        is_blind = data.rows and not data.image_hashes and config.rollout.workflow == "single_turn"
+        is_blind = data.rows and not data.image_hashes and not config.rollout.has_turns
         if config.model.images and is_blind:
             log.warning('No row of data.train has an image. Their column is "image" or "images".')
         yield config, data

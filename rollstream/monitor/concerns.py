@@ -39,9 +39,12 @@ def concerns(config: Config) -> Iterable[str]:
     data = config.data
     known = {source_name(source) for source in data.train + data.eval}
     named = set(data.weights).union(*(part.sources for part in config.reward.parts.values()))
+    named = named.union(*config.source_tables.values())
     # No error, since `enqueue` may yet bring a source of this name.
     for name in sorted(named - known) if data.train else ():
         yield f"No source is named {name!r}. The sources are: {', '.join(sorted(known))}."
+    for name in sorted(config.eval.sources.keys() & known - set(map(source_name, data.eval))):
+        yield f"eval.sources.{name} has no effect, since that source is not in data.eval."
     for source in set(data.train) & set(data.eval):
         yield f"{source} is in both data.train and data.eval, so it is not held out."
 
@@ -62,7 +65,7 @@ def _float32_head(inference: InferenceConfig) -> Iterable[str]:
 
 def _without_reward(config: Config) -> Iterable[str]:
     learner = config.learner
-    if config.reward.fn != "none" or config.rollout.workflow != "single_turn":
+    if config.reward.fn != "none" or config.rollout.has_turns:
         return
     has_own_code = ":" in learner.loss or ":" in learner.advantage
     if not (has_own_code or (config.teacher.url and learner.teacher_coef)):
@@ -76,13 +79,15 @@ def _without_reward(config: Config) -> Iterable[str]:
 
 def _length_out_of_reach(config: Config) -> Iterable[str]:
     context = config.model.max_length
-    if not context or config.rollout.workflow != "single_turn":
+    if not context or config.rollout.has_turns:
         return
     for name, part in config.reward.parts.items():
         if part.fn != "length":
             continue
+        scored = [config.rollout.of(source) for source in part.sources] or config.rollout.variants
+        limit = min(each.max_tokens for each in scored)
         try:
-            penalty = msgspec.convert({"limit": config.rollout.max_tokens} | part.kwargs, Length)
+            penalty = msgspec.convert({"limit": limit} | part.kwargs, Length)
         except msgspec.ValidationError:
             continue  # Loading the reward says what is wrong.
         if not penalty(context):
@@ -94,7 +99,7 @@ def _length_out_of_reach(config: Config) -> Iterable[str]:
 
 def _advantages(config: Config) -> Iterable[str]:
     learner, is_own = config.learner, ":" in config.learner.advantage
-    single_turn = config.rollout.workflow == "single_turn"
+    single_turn = not config.rollout.has_turns
     if config.rollout.group_size == 1 and not (is_own or config.teacher.url):
         yield "rollout.group_size is 1. A reply with nothing to compare it to has advantage 0."
     if learner.advantage == "per_turn" and single_turn:
@@ -116,10 +121,19 @@ def idle_settings(config: Config, command: RunKind = "train") -> Iterator[str]:
     """
     defaults = Config()
     idle: dict[str, list[str]] = defaultdict(list)
+    variants = [config.for_source(name) for name in ("", *config.rollout.sources)]
     for key, setting in SETTINGS.items():
-        is_given = attrgetter(key)(config) != attrgetter(key)(defaults)
-        if is_given and (reason := _why_idle(setting, config, command)):
-            idle[reason].append(key)
+        if attrgetter(key)(config) == attrgetter(key)(defaults):
+            continue
+        section, name = key.split(".")
+        if all(reasons := [_why_idle(setting, each, command) for each in variants]):
+            idle[reasons[0]].append(key)
+        elif name == "sources":
+            for source, table in config.source_tables[section].items():
+                for own in table:
+                    setting = SETTINGS[f"{section}.{own}"]
+                    if reason := _why_idle(setting, config.for_source(source), command):
+                        idle[reason].append(f"{key}.{source}.{own}")
     for reason, keys in idle.items():
         yield f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect {reason}."
 

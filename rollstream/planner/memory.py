@@ -49,9 +49,7 @@ def longest_sequence(config: Config, model: ModelShape) -> int:
 
     Without `model.max_length` it is a guess, since few runs come near a model's own limit.
     """
-    rollout = config.rollout
-    turns = 1 if rollout.workflow == "single_turn" else rollout.max_turns
-    replies = min(turns * rollout.max_tokens, rollout.max_episode_tokens or model.max_length)
+    replies = config.rollout.most_sampled(model.max_length)
     return config.model.max_length or min(model.max_length, ASSUMED_PROMPT_TOKENS + replies)
 
 

@@ -352,9 +352,9 @@ class Remedies:
 def _shorter(config: Config) -> list[Settings]:
     """Ever smaller micro-batches, down to where a reply of full length would be cut."""
     limits = {key: attrgetter(key)(config) for key in ("model.max_length", "learner.pack_tokens")}
+    reply = max(each.max_tokens for each in config.rollout.variants)
     return [
         {key: tokens for key, limit in limits.items() if limit > tokens}
         for tokens in (2**power for power in range(17, 8, -1))
-        if min(config.rollout.max_tokens + 1, limits["model.max_length"]) <= tokens
-        and tokens < max(limits.values())
+        if min(reply + 1, limits["model.max_length"]) <= tokens and tokens < max(limits.values())
     ]

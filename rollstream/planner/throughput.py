@@ -42,8 +42,7 @@ class Lengths(NamedTuple):
 
     @classmethod
     def assumed(cls, rollout: RolloutConfig, longest: int) -> "Lengths":
-        turns = 1 if rollout.workflow == "single_turn" else rollout.max_turns
-        limit = min(turns * rollout.max_tokens, rollout.max_episode_tokens or longest, longest)
+        limit = rollout.most_sampled(longest)
         reply = max(1, round(ASSUMED_SHARE_OF_LIMIT * limit))
         return cls(min(ASSUMED_PROMPT, longest - reply), reply, limit)
 

@@ -143,7 +143,7 @@ def bottleneck(
             f"{tool_share(processes):.0%} of theirs outside the model. Make the tools faster, or "
             "run more episodes at once: raise learner.run_ahead and rollout.concurrency."
         )
-    elif config.rollout.workflow != "single_turn" and tool_share(processes) is None:
+    elif config.rollout.has_turns and tool_share(processes) is None:
         advice["wait"] = (
             "Episodes hold the run back: the learner waits {:.0%} of the time. While they run, "
             "`status` says whether they wait for the model or for their tools."

@@ -19,6 +19,7 @@ from typing import Any
 
 import msgspec
 
+from rollstream.pipeline.sources import source_name
 from rollstream.pipeline.spool import digest_of
 from rollstream.schemas.config import Config
 from rollstream.schemas.journal import JournalKey
@@ -139,6 +140,14 @@ def place_in_series(config: Config, rows: Sequence[Row], step: int) -> RecordLin
 
 def _evaluation_settings(config: Config) -> RecordLine:
     """The settings that decide the scores, as opposed to when and how fast they are measured."""
+    common = _settings_of_source(config.for_source(""))
+    names = sorted(map(source_name, config.data.eval))
+    held_out = {name: _settings_of_source(config.for_source(name)) for name in names}
+    differing = {name: own for name, own in held_out.items() if own != common}
+    return common | ({"sources": differing} if differing else {})
+
+
+def _settings_of_source(config: Config) -> RecordLine:
     settings: RecordLine = {
         "samples": config.eval.samples or 1,
         "pass_reward": config.eval.pass_reward,

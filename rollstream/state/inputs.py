@@ -120,10 +120,12 @@ def _functions_and_settings(config: Config, key: str) -> tuple[list[str], Any]:
     rollout, learner, parts = config.rollout, config.learner, config.reward.parts
     # A rollout worker filters its groups by their advantages.
     filtering = [learner.turn_discount, learner.filter_zero_variance, learner.filter_by]
+    own = [[name, x.workflow, x.workflow_kwargs] for name, x in rollout.own_workflows.items()]
+    workflows = [each.workflow for each in rollout.variants]
     functions, settings = {
         "learner.advantage": ([learner.advantage], [learner.advantage, *filtering]),
         "reward.fn": ([part.fn for part in parts.values()], parts),
-        "rollout.workflow": ([rollout.workflow], [rollout.workflow, rollout.workflow_kwargs]),
+        "rollout.workflow": (workflows, [rollout.workflow, rollout.workflow_kwargs, *own]),
     }[key]
     return functions, msgspec.to_builtins(settings, order="sorted")
 

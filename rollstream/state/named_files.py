@@ -81,6 +81,8 @@ def _named_paths(config: Config) -> dict[str, set[str]]:
     parts = config.reward.parts.items()
     tables = {f"reward.fn.{name}.kwargs": part.kwargs for name, part in parts if ":" in part.fn}
     tables["rollout.workflow_kwargs"] = config.rollout.workflow_kwargs
+    for source, own in config.rollout.sources.items():
+        tables[f"rollout.sources.{source}.workflow_kwargs"] = own.get("workflow_kwargs", {})
     folders = ["", *config.run.import_path]
     return {
         setting: {os.path.realpath(os.path.join(folder, text)) for folder in folders}

@@ -274,8 +274,11 @@ def retiring_rule(config: Config) -> str:
 
 def refuse_unclear_passing(config: Config) -> None:
     """Raises InputError if a figure of the run needs to know which part of the reward counts."""
-    held_out = map(source_name, config.data.eval)
-    PassCriterion(config.reward, config.eval.pass_reward).refuse_unclear(held_out, "data.eval")
+    # With no source, it still checks reward.pass_by.
+    PassCriterion(config.reward, config.eval.pass_reward).refuse_unclear([], "data.eval")
+    for source in map(source_name, config.data.eval):
+        passing = PassCriterion(config.reward, config.eval.of(source).pass_reward)
+        passing.refuse_unclear([source], "data.eval")
     if config.curriculum.retire_at:
         # Rows that are yet to be enqueued may be of any source.
         listed = [name for part in config.reward.parts.values() for name in part.sources]

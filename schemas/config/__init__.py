@@ -18,6 +18,7 @@ from rollstream.schemas.config.section import (
     Port,
     Positive,
     Section,
+    SourcedSection,
 )
 from rollstream.schemas.config.tinker import TinkerConfig
 from rollstream.schemas.run_folder import RunFolder
@@ -140,10 +141,11 @@ class ModelConfig(Section, frozen=True):
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
 
-class EvalConfig(Section, frozen=True):
+class EvalConfig(SourcedSection, frozen=True):
     """How `data.eval` is scored. A run does so at step 0 and at its end."""
 
     marks = (NOT_TINKER, NEEDS_EVAL_DATA)
+    run_wide = dict.fromkeys(("every", "exact", "keep_best"), "all sources are scored together")
 
     every: Count | None = None
     """Also score it every this many steps, beside training."""
@@ -285,6 +287,15 @@ class Config(Section, frozen=True):
     def run_folder(self) -> RunFolder:
         return RunFolder(self.folder)
 
+    @property
+    def source_tables(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """By section and then by source, the keys that are set for one source."""
+        return {name: getattr(self, name).sources for name in SOURCED}
+
+    def for_source(self, source: str) -> Self:
+        """The config as it holds for this source's rows."""
+        return replace(self, **{name: getattr(self, name).of(source) for name in SOURCED})
+
     def with_run(self, **changes: Any) -> Self:
         return replace(self, run=replace(self.run, **changes))
 
@@ -324,6 +335,11 @@ SETTINGS = {
     for key in fields(section.type)
 }
 """By key, such as `learner.lr`."""
+
+SOURCED: dict[str, type[SourcedSection]] = {
+    each.name: each.type for each in fields(Config) if issubclass(each.type, SourcedSection)
+}
+"""The sections that have `[SECTION.sources.NAME]`."""
 
 
 def with_settings(config: Config, settings: dict[str, Any]) -> Config:

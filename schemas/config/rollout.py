@@ -25,6 +25,7 @@ from rollstream.schemas.config.section import (
     NonNegative,
     Positive,
     Section,
+    SourcedSection,
     anchor,
 )
 
@@ -102,10 +103,22 @@ def _anchored_source(source: str, folder: Path) -> str:
     return f"{name}={place}" if name else place
 
 
-class RolloutConfig(Section, frozen=True):
+class RolloutConfig(SourcedSection, frozen=True):
     """How a prompt becomes a group of replies."""
 
     marks = (NOT_TINKER,)
+    run_wide = {
+        "group_size": "it decides the size of every step",
+        **dict.fromkeys(
+            ("temperature", "top_p", "top_k", "sampling_masks"),
+            "the learner computes all logprobs with it",
+        ),
+        **dict.fromkeys(
+            ("workers", "concurrency", "gateway_host", "request_timeout", "retries"),
+            "all sources share the same workers and servers",
+        ),
+        "max_failure_streak": "it counts the tasks of all sources",
+    }
 
     workers: Count = 1
     """Rollout workers that `train` starts."""
@@ -157,12 +170,53 @@ class RolloutConfig(Section, frozen=True):
     def needs_masks(self) -> bool:
         return self.sampling_masks and self.limits_vocabulary
 
+    @property
+    def has_turns(self) -> bool:
+        """Whether any source's rows get a workflow."""
+        return any(each.workflow != "single_turn" for each in self.variants)
+
+    @property
+    def own_workflows(self) -> dict[str, Self]:
+        """The settings of each source that has a workflow, or options for one, of its own."""
+        keys = {"workflow", "workflow_kwargs"}
+        return {name: self.of(name) for name, own in sorted(self.sources.items()) if keys & {*own}}
+
+    def of(self, source: str) -> Self:
+        """A source with the section's workflow also has the options that it does not set itself."""
+        own = self.sources.get(source, {})
+        is_same = own.get("workflow", self.workflow) == self.workflow
+        kwargs = (self.workflow_kwargs if is_same else {}) | own.get("workflow_kwargs", {})
+        return replace(super().of(source), workflow_kwargs=kwargs)
+
+    def key_for(self, source: str, key: str) -> str:
+        """The full name of the setting that gives this source its value."""
+        is_own = key in self.sources.get(source, {})
+        return f"rollout.sources.{source}.{key}" if is_own else f"rollout.{key}"
+
+    def most_sampled(self, context: int) -> int:
+        """The most tokens in the replies of one episode, of any source, that fit `context`."""
+
+        def of_one(each: Self) -> int:
+            turns = each.max_turns if each.has_turns else 1
+            return min(turns * each.max_tokens, each.max_episode_tokens or context, context)
+
+        return max(map(of_one, self.variants))
+
     def relative_to(self, folder: Path) -> Self:
         """This section with its paths made absolute."""
-        kwargs = self.workflow_kwargs
-        if key := _REFERENCES.get(self.workflow):
-            kwargs = {k: _anchored_code(v, folder) if k == key else v for k, v in kwargs.items()}
-        return replace(self, workflow=anchor(self.workflow, folder), workflow_kwargs=kwargs)
+
+        def anchored(table: dict[str, Any]) -> dict[str, Any]:
+            table, workflow = dict(table), table.get("workflow", self.workflow)
+            if "workflow" in table:
+                table["workflow"] = anchor(workflow, folder)
+            kwargs = table.get("workflow_kwargs", {})
+            if (key := _REFERENCES.get(workflow)) in kwargs:
+                table["workflow_kwargs"] = kwargs | {key: _anchored_code(kwargs[key], folder)}
+            return table
+
+        own = anchored({"workflow": self.workflow, "workflow_kwargs": self.workflow_kwargs})
+        sources = {name: anchored(table) for name, table in self.sources.items()}
+        return replace(self, sources=sources, **own)
 
 
 def _anchored_code(value: Any, folder: Path) -> Any:

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 Count = Annotated[int, Meta(ge=1)]
 Natural = Annotated[int, Meta(ge=0)]
@@ -45,6 +46,25 @@ class Section(Struct, frozen=True, forbid_unknown_fields=True):
 
     marks: ClassVar[tuple[IgnoredBy | IdleWhile, ...]] = ()
     """These apply to every field. A field's own `IgnoredBy` replaces the section's."""
+
+
+class SourcedSection(Section, frozen=True, kw_only=True):
+    """A section in which a source of data may have values of its own."""
+
+    run_wide: ClassVar[dict[str, str]] = {}
+    """The keys that no source may set, each with the reason."""
+
+    sources: dict[str, dict[str, Any]] = {}
+    """`[SECTION.sources.NAME]` holds the keys marked ‡, for that source alone."""
+
+    def of(self, source: str) -> Self:
+        """The settings that hold for this source's rows."""
+        return replace(self, sources={}, **self.sources.get(source, {})) if self.sources else self
+
+    @property
+    def variants(self) -> list[Self]:
+        """All settings that a row may get: the section's own, and then each source's."""
+        return [replace(self, sources={}), *map(self.of, self.sources)]
 
 
 def anchor(reference: str, folder: Path) -> str:
