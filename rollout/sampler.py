@@ -184,8 +184,9 @@ class GroupSampler:
             stats.add(record.stats)
         cut = [(record.interruption, made) for record, made in finished if record.interruption]
         own = [made for _, made in finished if made.rewards]
+        has_reward = self.config.reward.is_set_for(group.row.source)
         # The default reward is meant only if the workflow leaves other episodes to it.
-        if not cut or self.config.reward.fn or len(cut) + len(own) < len(finished):
+        if not cut or has_reward or len(cut) + len(own) < len(finished):
             return
         if not own and self.compares_episodes:
             raise TaskError(

@@ -69,6 +69,8 @@ def load_record(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         tables.setdefault("reward", {}).setdefault("fn", "none")
 
     def origin_of(key: Key) -> str:
+        if len(key) == 1:  # A rule that spans a section's keys.
+            return f"{path}:"
         is_set = any(each[: len(key)] == key[: len(each)] for each in map(_key_of, overrides))
         files = (file for each, file in origins.items() if each[: len(key)] == key)
         return "--set" if is_set else f"{next(files, path)}:"

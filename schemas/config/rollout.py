@@ -284,6 +284,11 @@ class RewardConfig(Section, frozen=True):
             parts[next(each for each in names if each not in parts)] = RewardPart(fn)
         return parts
 
+    def is_set_for(self, source: str) -> bool:
+        """Whether the user has named a reward that scores this source's rows."""
+        parts = self.parts.values() if self.fn else ()
+        return any(not part.sources or source in part.sources for part in parts)
+
     def relative_to(self, folder: Path) -> Self:
         """This section with its paths made absolute."""
         if isinstance(self.fn, str):

@@ -16,7 +16,7 @@ from rollstream.state.evaluations import Result, place_in_series
 from rollstream.state.inputs import changed_keys, reward_digests
 from rollstream.state.named_files import file_digests
 from rollstream.workers.evaluator import figures, for_evaluation
-from tests.rollout.episodes import DIGITS, Script, scripted
+from tests.rollout.episodes import DIGITS, Script, scripted, turns
 from tests.support.runs import read_jsonl
 
 TALK = """
@@ -51,6 +51,14 @@ async def test_each_source_is_played_with_its_own_workflow_and_limits(tmp_path):
         for source, expected in {"talk": (6, 3.0), "short": (1, 0.25), "x": (4, 0.25)}.items():
             (made,) = (await sampler.roll_out(Task("t", Row("Hi", source=source)))).trajectories
             assert (made.tokens, made.reward) == expected
+
+
+async def test_another_sources_reward_does_not_score_an_episode_that_was_cut_off():
+    async with scripted(Script("a"), reward={"exact": {"sources": ["a"]}}, max_turns=1) as rig:
+        sampler = GroupSampler(rig.gateway, rig._score, rig.config)
+        sampler.workflow, sampler.compares_episodes = turns(2), False
+        groups = [await sampler.roll_out(Task("t", Row("Hi", source=name))) for name in "ab"]
+    assert [each.trajectories[0].reward for each in groups] == [0.25, 0]
 
 
 @pytest.mark.parametrize(
