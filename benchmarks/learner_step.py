@@ -112,9 +112,9 @@ def speed(workload: Workload) -> None:
     print(f"{total / STEPS:.2f} CPU seconds a step, {tokens / total:.0f} trained tokens/s")
 
 
-def history(workload: Workload) -> None:
+def history(workload: Workload, lengths: list[int]) -> None:
     trainer = new_trainer(workload)
-    for rewrite, turns in product(REWRITES, (12, 30)):
+    for rewrite, turns in product(REWRITES, lengths):
         groups = list(rewritten(rewrite, turns, workload.shape.vocab_size))
         seconds, metrics = timed_step(trainer, groups)
         read, distinct = metrics["processed_tokens"], distinct_prefixes(groups)
@@ -126,6 +126,6 @@ def history(workload: Workload) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] == "history":
-        history(WORKLOADS["tiny"])
+        history(WORKLOADS["tiny"], list(map(int, sys.argv[2:])) or [12, 30])
     else:
         speed(WORKLOADS[sys.argv[1]])

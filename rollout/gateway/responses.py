@@ -32,7 +32,7 @@ from rollstream.schemas.config.section import Count
 from rollstream.schemas.messages import Message, text_part
 
 
-class ContentPart(Struct):
+class ItemPart(Struct):
     type: Literal["input_text", "output_text", "summary_text", "reasoning_text", "input_image"]
     text: str = ""
     image_url: str = ""
@@ -41,14 +41,14 @@ class ContentPart(Struct):
 class InputItem(Struct):
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: Literal["user", "assistant", "system", "developer"] = "assistant"
-    content: str | list[ContentPart] | None = None
-    summary: list[ContentPart] = []
+    content: str | list[ItemPart] | None = None
+    summary: list[ItemPart] = []
     encrypted_content: str | None = None
     call_id: str = ""
     name: str = ""
     namespace: str | None = None
     arguments: str = ""
-    output: str | list[ContentPart] = ""
+    output: str | list[ItemPart] = ""
 
 
 class ResponsesTool(Struct):
@@ -201,7 +201,7 @@ def _add_to_reply(reply: Message, item: InputItem) -> None:
     )
 
 
-def _content(parts: str | list[ContentPart]) -> str | list[Json]:
+def _content(parts: str | list[ItemPart]) -> str | list[Json]:
     if isinstance(parts, str):
         return parts
     return joined(

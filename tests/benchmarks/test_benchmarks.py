@@ -306,6 +306,11 @@ def test_the_episode_benchmark_counts_waste_and_the_bytes_of_rewritten_history(r
     assert costs["ratio"]["redis_bytes_per_token"] < 1.5
 
 
+def test_the_learner_reads_each_prefix_of_a_rewritten_history_once(run):
+    output = run(shown("python -m benchmarks.learner_step history"), "7")
+    assert re.findall(r"([\d.]+) for each", output) == ["1.00", "1.00"]
+
+
 def test_one_worker_has_4096_requests_in_flight_and_every_token_is_packed(run):
     result = json.loads(run(shown("python -m benchmarks.overhead"), "--only in-flight --steps 2"))
     assert result["in_flight"] == 4096
