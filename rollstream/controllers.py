@@ -160,6 +160,9 @@ class TrainController(_Controller):
             self._control = self._enter(stack, control_training(self._session, serves=serves))
             self._portal.call(self._control.started)
             self._stack = stack.pop_all()
+        if isinstance(config, RolloutController):
+            # Its event loop would otherwise wait for ever for a trainer that was left open.
+            config._stack.callback(self.close)
 
     def forward_backward(self, batch: Iterable[Rollout] | Rows) -> dict[str, Any]:
         """Add a batch's gradient to what has accumulated, and return its metrics.

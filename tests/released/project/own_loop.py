@@ -47,7 +47,8 @@ with rollstream.RolloutController(config="config.toml") as rollouts:
     in_maze = roll_out("environment", envs={"maze": maze})
     assert in_maze.rewards == [1.5] * 4 and in_maze.stats["closed"] == 1
     contents = [message["content"] for message in in_maze.trajectories[0].messages]
-    assert contents[:4] == ["0 1 2", "9", "5", "8"]
+    # The model's own reply stands before what replaced it, as CHANGELOG.md says.
+    assert contents[:2] + contents[3:5] == ["0 1 2", "9", "5", "8"]
     assert len(roll_out("tools", tools=["mine.py:add"], timeout=60).trajectories[0].messages) == 2
     single = roll_out("single_turn")
     assert [(len(each.segments), each.messages) for each in single.trajectories] == [(1, [])] * 4
@@ -70,6 +71,6 @@ with rollstream.RolloutController(config="config.toml") as rollouts:
     trainer.save(folder="saved")
     trainer.save_state(folder="state")
     trainer.load_state(folder="state")
-    trainer.close()
+    # The rollout controller closes a trainer that was left open.
 assert Path("saved/model.safetensors").exists()
 print(json.dumps(returned))
