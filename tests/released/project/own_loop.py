@@ -34,7 +34,8 @@ with rollstream.RolloutController(config="config.toml") as rollouts:
     for each in played.trajectories:
         assert abs(each.reward - (each.rewards["own"] + 0.5 * 1 + 0.25 * 4)) < 1e-9
         assert each.truncated is True and each.messages[-1]["content"] == each.completion
-        assert [message["role"] for message in each.messages] == ["user", "assistant"] * 2
+        # The first turn is made with `generate`, and CHANGELOG.md says that it is now among them.
+        assert [message["role"] for message in each.messages] == ["user", "assistant"] * 3
         versions = []
         for segment in each.segments:
             token_ids = array("i", segment.token_ids)
