@@ -4,7 +4,6 @@ Templates differ in the form of message that they want, and in how they end a tu
 out by rendering the made-up messages of `probes.py`.
 """
 
-import bisect
 import copy
 import itertools
 import re
@@ -12,6 +11,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, Self
 
+from rollstream.common.prefixes import common_length
 from rollstream.rollout.chat import probes
 from rollstream.rollout.chat.escaping import Escaper
 from rollstream.rollout.chat.messages import (
@@ -203,8 +203,7 @@ def _markers_around(text: str, without_reasoning: str) -> ReasoningMarkers | Non
 
 def shared_length(one: str, other: str) -> int:
     """The length of the texts' longest common prefix that does not end inside a tag."""
-    ends = range(1, len(one) + 1)
-    length = bisect.bisect(ends, False, key=lambda end: not other.startswith(one[:end]))
+    length = common_length(one, other)
     for tag in TAG.finditer(other, max(0, length - 100), length + 100):
         if tag.start() < length < tag.end():
             return tag.start()

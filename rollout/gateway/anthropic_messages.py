@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from rollstream.rollout.chat.messages import call_in_message
 from rollstream.rollout.gateway.dialect import (
     Call,
     Dialect,
@@ -22,7 +23,6 @@ from rollstream.rollout.gateway.dialect import (
     joined,
     not_served,
     said_in,
-    tool_call,
     with_instructions,
     with_one_system,
 )
@@ -189,7 +189,7 @@ def _as_messages(message: BlockMessage) -> Iterator[Message]:
         return
     thoughts = [as_written(b.thinking, b.signature) for b in blocks if isinstance(b, ThinkingBlock)]
     texts = [each.text for each in shown if isinstance(each, TextBlock)]
-    calls = [tool_call(b.id, b.name, b.input) for b in blocks if isinstance(b, ToolUseBlock)]
+    calls = [call_in_message(b.id, b.name, b.input) for b in blocks if isinstance(b, ToolUseBlock)]
     yield {"role": "assistant", "content": "".join(thoughts + texts), "tool_calls": calls}
 
 

@@ -97,10 +97,6 @@ def function_tool(name: str, description: str | None, parameters: Any) -> Json:
     return {"type": "function", "function": function}
 
 
-def tool_call(id: str, name: str, arguments: Any) -> Json:
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
 def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from rollstream.rollout.chat.messages import with_arguments_as_text
+from rollstream.rollout.chat.messages import call_in_message, with_arguments_as_text
 from rollstream.rollout.gateway.dialect import (
     Call,
     Dialect,
@@ -23,7 +23,6 @@ from rollstream.rollout.gateway.dialect import (
     joined,
     not_served,
     said_in,
-    tool_call,
     with_instructions,
     with_one_system,
 )
@@ -191,7 +190,7 @@ def _as_messages(items: list[InputItem]) -> list[Message]:
 def _add_to_reply(reply: Message, item: InputItem) -> None:
     if item.type == "function_call":
         name = _whole_name(item.namespace, item.name)
-        reply["tool_calls"].append(tool_call(item.call_id, name, item.arguments))
+        reply["tool_calls"].append(call_in_message(item.call_id, name, item.arguments))
         return
     text = _content(item.summary or item.content or "")
     if not isinstance(text, str):
