@@ -32,7 +32,7 @@ from rollstream.schemas.config import Config
 from rollstream.schemas.config.rollout import GIVE_REWARDS
 from rollstream.schemas.errors import InputError, TaskError
 from rollstream.schemas.messages import Group, Reply, Row, Score, Trajectory, TurnRecord, packed
-from rollstream.state import base_model, ownership, resume
+from rollstream.state import base_model, ownership, resume, room
 from rollstream.state.checkpoints import Checkpoints
 from rollstream.state.folder import holder
 from rollstream.workers.advantage_fn import AdvantageFn
@@ -101,6 +101,8 @@ class _Checks:
         yield "ok", str(placement)
         if not placement.fits:
             yield "warning", report.shortfall(placement)
+        if shortage := room.shortage(self.settings, plan.checkpoint_bytes()):
+            yield "warning", shortage
 
     async def data(self) -> AsyncIterator[Judgement]:
         counts = {"train": Counter[str](), "eval": Counter[str]()}

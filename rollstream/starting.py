@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.run_folder import RunFolder
 from rollstream.state import base_model, folder, ownership, resume
 from rollstream.state.base_model import BaseModel
-from rollstream.state.checkpoints import Checkpoints, read_checkpoint
+from rollstream.state.checkpoints import Checkpoints, read_checkpoint, reading
 from rollstream.state.folder import holder, only_one
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,13 @@ class Start:
     fresh: bool = False
     refresh: bool = False
     origin: Path | None = None
+
+    def holding_origin(self) -> ExitStack:
+        """Until this is closed, no run removes the checkpoint that `--from` names."""
+        held = ExitStack()
+        if self.origin:
+            held.enter_context(reading(self.origin))
+        return held
 
 
 async def base_model_at(start: Start, config: Config) -> BaseModel:

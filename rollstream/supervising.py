@@ -88,6 +88,7 @@ async def train(
     if config.redis.url:
         await reach(config.redis.url)
     async with AsyncExitStack() as stack:
+        held_origin = stack.enter_context(start.holding_origin())
         base = await base_model_at(start, config)
         config, placement, data = await _planned(base.pin(config), start, stack, cluster)
         if await is_already_finished(config, data, start):
@@ -96,6 +97,7 @@ async def train(
         if not is_supervised(config):
             stack.enter_context(reserving(placement))
         await stack.enter_async_context(owning_run(config, placement, start))
+        held_origin.close()
         supervisor = await stack.enter_async_context(Supervisor(config.run, config.run_folder))
         redis = await _start_redis(config, cluster.address, supervisor, stack)
         stop, config = stopper(), attached(placement.config)
@@ -130,6 +132,7 @@ async def learn(config: Config, start: Start = RESUME) -> Ending:
             base = await stack.enter_async_context(base_model.following(config, store))
             await base_model.refuse_replaced(config.model, store)
         else:
+            held_origin = stack.enter_context(start.holding_origin())
             base = await base_model_at(start, config)
         config, placement, data = await _planned(base.pin(config), start, stack)
         if await is_already_finished(config, data, start):
@@ -141,6 +144,7 @@ async def learn(config: Config, start: Start = RESUME) -> Ending:
             await supervise_role(config, store, on_ctrl_c(), suffix, [learner], [])
             return _ending_of(config)
         await stack.enter_async_context(owning_run(config, placement, start))
+        held_origin.close()
         await stack.enter_async_context(base_model.leading(base, config.run_folder, store))
         await learner.reset_run(refresh=start.refresh, starts_all=False)
         stop = on_ctrl_c()

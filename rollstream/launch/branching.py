@@ -36,6 +36,7 @@ from rollstream.state.inputs import (
     rows_of_sources,
 )
 from rollstream.state.resume import OriginSteering
+from rollstream.state.room import make_room
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +89,9 @@ class Origin:
                 f"{run.root} holds a run that did not begin at {self.folder}. Choose another "
                 "run.name, or add --fresh."
             )
+        run.root.mkdir(parents=True, exist_ok=True)
         with reading(self.folder):
+            make_room(run, Checkpoints.bytes_in(self.folder))
             history = self._copy_tensors(Checkpoints(run))
         await self._carry_rows(config)
         run.history.write_bytes(history)
@@ -101,6 +104,7 @@ class Origin:
             file_sizes={HISTORY_FILE: len(history)},
             is_kept=False,
             keep_best=0,
+            most_spare_bytes=None,
             origin_run=self.checkpoint.run_id,
             origin_step=self.checkpoint.step,
             reward_since=self._reward_since(config),
@@ -130,7 +134,7 @@ class Origin:
             changed = inputs and (inputs.has_new_reward or inputs.differs_from(in_their_folder))
             if latest.reward_since == ours.reward_since and not changed:
                 return ours.reward_since
-        return ours.step + 1
+        return ours.step + 1 if ours.step else 0
 
     async def _carry_rows(self, config: Config) -> None:
         """Takes over the rows that `enqueue` gave the old run, and its drops and repeats."""

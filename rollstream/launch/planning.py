@@ -15,6 +15,7 @@ from rollstream.planner.choice import (
     MeshError,
     without_learner,
 )
+from rollstream.planner.memory import checkpoint_bytes
 from rollstream.planner.report import Remedies
 from rollstream.schemas.config import Config, ModelConfig
 from rollstream.schemas.errors import InputError
@@ -79,7 +80,12 @@ class Plan:
             return False
 
     def description(self) -> str:
-        return report.describe(self.placement, self.gpus, self._shapes[0], self.nodes)
+        model, _, critic = self._shapes
+        return report.describe(self.placement, self.gpus, model, self.nodes, critic)
+
+    def checkpoint_bytes(self) -> int:
+        model, _, critic = self._shapes
+        return checkpoint_bytes(self.placement.config, model, critic)
 
     def figures(self) -> dict[str, Any]:
         return report.figures(self.placement, self.gpus, self.nodes, self._shapes[0])

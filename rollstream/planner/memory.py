@@ -139,6 +139,16 @@ def trained_parameters(learner: LearnerConfig, model: ModelShape) -> int:
     return rank * (model.adapter_parameters_per_rank + on_experts) if rank else model.parameters
 
 
+def checkpoint_bytes(config: Config, model: ModelShape, critic: ModelShape | None) -> int:
+    """A checkpoint on the disk: what is trained and AdamW's two moments, in float32."""
+    trained = trained_parameters(config.learner, model)
+    if config.model.images and config.learner.train_tower:
+        trained += model.tower.parameters
+    if critic:
+        trained += trained_parameters(config.of_critic.learner, critic)
+    return 12 * trained
+
+
 def in_host_memory(config: Config, model: ModelShape, critic: ModelShape | None = None) -> Parts:
     """What the ranks of the learner's first machine keep in host memory, together."""
     trained = trained_parameters(config.learner, model)

@@ -13,10 +13,17 @@ from rollstream.learner.sync import transport_of
 from rollstream.planner.choice import spread_over
 from rollstream.planner.fitting import Placement, named
 from rollstream.planner.hardware import GIB, Gpu, shared
-from rollstream.planner.memory import ServerMemory, micro_batch_tokens, trained_parameters
+from rollstream.planner.memory import (
+    ServerMemory,
+    checkpoint_bytes,
+    micro_batch_tokens,
+    trained_parameters,
+)
 from rollstream.planner.throughput import Lengths, in_flight
 from rollstream.schemas.config import Config, with_settings
 from rollstream.schemas.errors import InputError
+from rollstream.state.checkpoints import LATEST_KEPT
+from rollstream.state.room import SPARE_SHARE
 
 Settings = dict[str, Any]
 
@@ -75,7 +82,13 @@ def figures(placement: Placement, gpus: list[Gpu], nodes: int, model: ModelShape
     }
 
 
-def describe(placement: Placement, gpus: list[Gpu], model: ModelShape, nodes: int = 1) -> str:
+def describe(
+    placement: Placement,
+    gpus: list[Gpu],
+    model: ModelShape,
+    nodes: int = 1,
+    critic: ModelShape | None = None,
+) -> str:
     toml = "\n".join(as_toml(settings(placement, gpus)))
     if not gpus:
         advice = "No GPU is visible. To plan for some, add --gpus N --gpu-memory GIB."
@@ -89,7 +102,7 @@ def describe(placement: Placement, gpus: list[Gpu], model: ModelShape, nodes: in
             f"{roles if placement.serving else 'the learner is on all of them'}."
         )
     paragraphs = [[cluster, str(placement)], _speed(placement, nodes, model)]
-    memory = [*_memory(placement, gpus), *_learner_notes(placement, model)]
+    memory = [*_memory(placement, gpus), *_learner_notes(placement, model, critic)]
     if placement.serving:
         paragraphs.append(["On each of the learner's machines:", *memory])
         paragraphs.append(["On each of the servers' machines:", *_memory(placement.serving, gpus)])
@@ -147,7 +160,7 @@ def _memory(placement: Placement, gpus: list[Gpu]) -> list[str]:
     return lines
 
 
-def _learner_notes(placement: Placement, model: ModelShape) -> list[str]:
+def _learner_notes(placement: Placement, model: ModelShape, critic: ModelShape | None) -> list[str]:
     if not placement.learner_gpus:
         return []
     config, longest = placement.config, placement.longest
@@ -163,6 +176,13 @@ def _learner_notes(placement: Placement, model: ModelShape) -> list[str]:
     snapshot = trained_parameters(config.learner, model) * config.model.value_bytes
     for name, size in transport_of(config).disk_space(snapshot).items():
         lines.append(f"Run folder: about {_gib(size)} GiB for {name}.")
+    size, keep = checkpoint_bytes(config, model, critic), config.learner.keep_checkpoints
+    latest = keep or LATEST_KEPT
+    older = "" if keep else f" Older ones take at most {SPARE_SHARE:.0%} of the room that is left."
+    lines.append(
+        f"Run folder: about {_gib((latest + 1) * size)} GiB for the latest "
+        f"{counted(latest, 'checkpoint')} and the next, at {_gib(size)} each.{older}"
+    )
     return lines
 
 

@@ -6,6 +6,7 @@ tasks up to its step. To save room, those that are kept for long share one file 
 
 import fcntl
 import json
+import math
 import os
 import shutil
 from collections.abc import Collection, Iterator, Mapping
@@ -31,6 +32,11 @@ HISTORY_FILE = "history.jsonl"
 CHECKSUMS_FILE = "checksums.json"
 # What `state.json` is renamed to while its checkpoint is being removed.
 REMOVED_STATE_FILE = "state.json.removed"
+
+LATEST_KEPT = 2
+"""The latest checkpoints, which stay whatever room there is, unless the config says how many."""
+WIDEST_GAP = 0.5
+"""Given room, a gap between two checkpoints is at most this share of the later one's age."""
 
 
 class Checkpoint(Struct, kw_only=True):
@@ -65,6 +71,10 @@ class Checkpoint(Struct, kw_only=True):
     """Never rotated away, whatever the settings later are."""
     keep_best: int = 0
     """`eval.keep_best` when it was last set. Leaving it out later removes no best checkpoint."""
+    spare_steps: list[int] = []
+    """The earlier checkpoints that `Checkpoints.thin` may remove. Some may be gone already."""
+    most_spare_bytes: int | None = None
+    """A limit on those, once the run has met a quota, which the disk's free room does not show."""
     reward_since: int = 0
     """The first step whose rewards can be compared with today's."""
     origin_run: str = ""
@@ -224,13 +234,14 @@ class Checkpoints:
     def commit(
         self,
         checkpoint: Checkpoint,
-        keep: int,
+        keep: int | None,
         best: Collection[int] = (),
         history_size: int | None = None,
     ) -> None:
         """Completes the checkpoint whose tensors have been saved, or updates one at the same step.
 
         Of the others, the latest `keep` - 1 stay, and the `best` steps, and those marked as kept.
+        With no `keep`, the rest become spare: they are thinned, and not all removed.
         `history_size` is how far the history went at its step, if training has gone on since.
         """
         history, before = self._live_history()[:history_size], checkpoint.files.get(HISTORY_FILE)
@@ -238,31 +249,106 @@ class Checkpoints:
             raise RestartError(f"{self.run.history} was changed; going back to the checkpoint.")
         checkpoint.file_sizes = checkpoint.file_sizes | {HISTORY_FILE: len(history)}
         checkpoint.files = checkpoint.files | {HISTORY_FILE: Checksum.of(history)}
+        latest = keep or LATEST_KEPT
+        earlier = sorted({*self.steps(), checkpoint.step})[:-latest]
+        unneeded = [s for s in earlier if s not in best and self._may_remove(s, checkpoint.run_id)]
+        # Step 0 has no tensors, so the start of a run can always stay.
+        checkpoint.spare_steps = [] if keep else [step for step in unneeded if step]
         path = self.run.checkpoint(checkpoint.step)
         path.mkdir(parents=True, exist_ok=True)
         # The history only grows, so an earlier state finds its own as the start of this one.
         write_atomically(path / HISTORY_FILE, history)
         write_atomically(path / STATE_FILE, _encode_state(checkpoint))
         flush_to_disk(self.folder)
-        for step in set(self.steps()[:-keep]) - set(best):
-            # Nobody knows whether one that cannot be read was meant to stay.
-            with suppress(InputError):
-                old = read_checkpoint(self.run.checkpoint(step))
-                if old and not old.is_kept and (old.run_id, old.step) == (checkpoint.run_id, step):
-                    self._remove(self.run.checkpoint(step))
-        _share_history([each for each in self.complete()[:-keep] if not each.is_symlink()])
+        for step in unneeded if keep else ():
+            self._remove(self.run.checkpoint(step))
+        self.thin()
+        with _locked(self.folder, fcntl.LOCK_EX):
+            _share_history([each for each in self.complete()[:-latest] if not each.is_symlink()])
+
+    def thin(self, most_bytes: float = math.inf) -> list[int]:
+        """Removes spare checkpoints, the least missed first, and returns their steps.
+
+        One goes if it leaves no gap above `WIDEST_GAP`, or while they take more than `most_bytes`.
+        """
+        # Two that thinned at once might each rely on a checkpoint that the other removes.
+        with _locked(self.folder, fcntl.LOCK_EX):
+            if not (latest := self._latest_if_sound()):
+                return []
+            if latest.most_spare_bytes is not None:
+                most_bytes = min(most_bytes, latest.most_spare_bytes)
+            steps, sizes, removed = self.steps(), self._spare_sizes(latest), []
+            candidates = set(sizes)
+            while candidates:
+                gap, step = min((_gap_without(each, steps), each) for each in candidates)
+                if gap > WIDEST_GAP and sum(sizes.values()) <= most_bytes:
+                    break
+                candidates.remove(step)
+                if self._may_remove(step, latest.run_id) and self._remove(
+                    self.run.checkpoint(step)
+                ):
+                    steps.remove(step)
+                    removed.append(step)
+                    del sizes[step]
+            return removed
+
+    def spare_bytes(self) -> int:
+        latest = self._latest_if_sound()
+        return sum(self._spare_sizes(latest).values()) if latest else 0
+
+    def limit_spare_bytes(self, most: int) -> None:
+        """Sets a limit that every later checkpoint of the run takes over."""
+        if latest := self._latest_if_sound():
+            latest.most_spare_bytes = most
+            write_atomically(self.run.checkpoint(latest.step) / STATE_FILE, _encode_state(latest))
+
+    def _latest_if_sound(self) -> Checkpoint | None:
+        """While the latest is damaged none is spare, and that must not keep a new one away."""
+        try:
+            return self.latest()
+        except InputError:
+            return None
+
+    def _spare_sizes(self, latest: Checkpoint) -> dict[int, int]:
+        spare = set(self.steps()[:-1]).intersection(latest.spare_steps)
+        return {step: self.bytes_in(self.run.checkpoint(step)) for step in spare}
+
+    @classmethod
+    def bytes_in(cls, folder: Path) -> int:
+        """A checkpoint's size. A file that it shares with others counts in part."""
+        size = 0
+        for file in (*cls.tensor_files(folder), folder / HISTORY_FILE):
+            with suppress(FileNotFoundError):
+                found = file.stat()
+                size += found.st_size // max(found.st_nlink, 1)
+        return size
+
+    def bytes_being_written(self) -> int:
+        latest = max(self.steps(), default=-1)
+        later = (step for step in self.run.steps_in(self.folder) if step > latest)
+        return sum(self.bytes_in(self.run.checkpoint(step)) for step in later)
+
+    def _may_remove(self, step: int, run_id: str) -> bool:
+        """Whether this run wrote the checkpoint in this place, and has not marked it as kept."""
+        folder = self.run.checkpoint(step)
+        try:
+            old = None if folder.is_symlink() else read_checkpoint(folder)
+        except InputError:
+            return False  # Nobody knows whether one that cannot be read was meant to stay.
+        return bool(old and not old.is_kept and (old.run_id, old.step) == (run_id, step))
 
     def _live_history(self) -> bytes:
         return self.run.history.read_bytes() if self.run.history.exists() else b""
 
-    def _remove(self, folder: Path) -> None:
+    def _remove(self, folder: Path) -> bool:
         """Removes a checkpoint's own files, and the folder if the user has put no others there.
 
-        A folder that is being read, or that is a link to some other place, is left whole.
+        A folder that is being read, or that is a link to some other place, is left whole, and
+        gives False.
         """
         with _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_unread:
             if not is_unread or folder.is_symlink():
-                return
+                return False
             with suppress(FileNotFoundError):
                 (folder / STATE_FILE).rename(folder / REMOVED_STATE_FILE)
             for file in self.tensor_files(folder):
@@ -272,6 +358,16 @@ class Checkpoints:
                 (folder / name).unlink(missing_ok=True)
             with suppress(OSError):
                 folder.rmdir()
+        return True
+
+
+def _gap_without(step: int, steps: list[int]) -> float:
+    """The gap that this checkpoint would leave, as a share of the age of the one after it."""
+    place = steps.index(step)
+    if not place:
+        return math.inf  # The start of a branch goes last.
+    before, after = steps[place - 1], steps[place + 1]
+    return (after - before) / max(steps[-1] - after, 1)
 
 
 @contextmanager
@@ -304,7 +400,7 @@ def _share_history(folders: list[Path]) -> None:
     for file in files[:-1]:
         # Where the file system has no hard links, each keeps its own copy.
         with suppress(OSError):
-            if file.samefile(files[-1]):
+            if file.samefile(files[-1]) or not file.stat().st_size:
                 continue
             draft = _draft_of(file)
             os.link(files[-1], draft)

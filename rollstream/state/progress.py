@@ -4,7 +4,7 @@ import asyncio
 import copy
 import shutil
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +17,9 @@ from rollstream.state.evaluations import rankings
 from rollstream.state.jsonl import append_lines
 from rollstream.state.migrations import id_scheme_in_folder
 from rollstream.state.records import Records
+from rollstream.state.room import giving_way, make_room
+
+ROOM_CHECK_SECONDS = 10.0
 
 Saving = Awaitable[Mapping[str, tuple[int, int]]]
 """The ranks' writing of their tensors. It gives each file's size and CRC-32, by its name."""
@@ -91,8 +94,17 @@ class Progress:
         draft = self._draft(config)
         if draft.step == self.saved.step:
             return self._commit(config, draft)
+        await asyncio.to_thread(make_room, self.run)
         saving = await begin_save(self.run.checkpoint(draft.step))
         return self._commit_when_saved(config, draft, saving)
+
+    async def keep_room(self) -> None:
+        """Makes room between checkpoints too, as records and other programs fill the disk."""
+        while True:
+            # `folder_guard` reports a folder that has moved.
+            with suppress(FileNotFoundError):
+                await asyncio.to_thread(make_room, self.run)
+            await asyncio.sleep(ROOM_CHECK_SECONDS)
 
     async def amend_checkpoint(self, config: Config) -> None:
         """Rewrites the last checkpoint with a new position or id. No step may have come since."""
@@ -111,7 +123,8 @@ class Progress:
 
     async def _commit_when_saved(self, config: Config, draft: Checkpoint, saving: Saving) -> None:
         try:
-            written = await saving
+            with giving_way(self.run):
+                written = await saving
         except OSError as error:
             self.folder_guard.check()
             # torch does not always say why a write failed.
@@ -133,6 +146,7 @@ class Progress:
         await asyncio.to_thread(self.records.flush, self.saved.step + 1, draft.step + 1)
         await asyncio.to_thread(self.checkpoints.commit, draft, keep, best, history_size)
         self.saved = draft
+        await asyncio.to_thread(make_room, self.run)
 
     def _best_steps(self) -> list[int]:
         """The best saved steps of each series of evaluations, since series cannot be compared."""

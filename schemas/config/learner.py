@@ -196,8 +196,9 @@ class LearnerConfig(Section, frozen=True):
 
     checkpoint_every: Annotated[Count, ALL_COMMANDS] = 25
     """Steps between checkpoints."""
-    keep_checkpoints: Count = 2
-    """The latest checkpoints, which are kept on disk."""
+    keep_checkpoints: Count | None = None
+    """Keep only this many of the latest checkpoints. Default: two, and older ones ever more thinly,
+    in at most a quarter of the disk's free room."""
     keep_every: Count | None = None
     """Also write a checkpoint every this many steps, and never remove it."""
     max_log_mib: Annotated[Positive, ALL_COMMANDS] = 1024.0

@@ -21,6 +21,7 @@ NEW_DEFAULTS = {
     "reward.fn": ("math", ""),
     "learner.max_staleness": (8, None),
     "eval.samples": (1, None),
+    "learner.keep_checkpoints": (2, None),
 }
 # They trade memory for time and change no result, so an unset one may be left for us to choose.
 MAY_BE_CHOSEN = ("activation_checkpointing", "offload_optimizer")

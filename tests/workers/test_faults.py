@@ -129,6 +129,7 @@ def test_memory_levels_off_over_500_steps_and_a_full_disk_spares_the_checkpoint(
             "groups_per_step": 1,
             "filter_zero_variance": False,
             "checkpoint_every": 10_000,
+            "keep_checkpoints": 2,
             "max_log_mib": 0.01,
         },
     )

@@ -128,7 +128,7 @@ def test_asynchronous_training_learns_on_two_ranks_and_replays_bit_for_bit(tiny_
     assert_learned(metrics)
     assert 0 < fmean(each["staleness_mean"] for each in metrics) <= 2.5
     kept = sorted(path.name for path in run.folder.glob("checkpoints/*"))
-    assert kept == ["step-000040", "step-000050"]
+    assert kept == [f"step-{step:06d}" for step in range(0, 51, 10)]
 
     refusal = run.call("train", set=["rollout.temperature=0.5"], code=2)
     assert "rollout.temperature cannot change" in refusal.stderr

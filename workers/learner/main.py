@@ -14,6 +14,7 @@ from rollstream.state.diagnostics import Stopwatch
 from rollstream.state.folder import only_one
 from rollstream.state.progress import Progress, overlapping
 from rollstream.state.resume import mark_finished
+from rollstream.state.room import giving_way
 from rollstream.workers.learner.evaluations import Evaluations
 from rollstream.workers.learner.loop import Learner, WeightSync
 from rollstream.workers.learner.observers import (
@@ -40,7 +41,8 @@ async def main(config: Config) -> None:
                 return await (await _start(config)).follow()
             stop = on_ctrl_c()
             async with only_one(config.run_folder, "learner"):
-                await _lead(config, store, Stopwatch(heartbeat.process), stop)
+                with giving_way(config.run_folder):
+                    await _lead(config, store, Stopwatch(heartbeat.process), stop)
 
 
 async def _start(config: Config) -> LearnerService:
@@ -60,7 +62,7 @@ async def _lead(config: Config, store: Store, watch: Stopwatch, stop: asyncio.Ev
     progress.note_base_weights(config)
     evaluations = Evaluations(config, stop)
     async with (
-        background(service.keep_ranks_waiting()),
+        background(service.keep_ranks_waiting(), progress.keep_room()),
         aclosing(evaluations),
         overlapping() as checkpointing,
         overlapping() as publishing,

@@ -12,7 +12,7 @@ from rollstream.pipeline.steering import Steering
 from rollstream.pipeline.store import connect
 from rollstream.pipeline.tasks import Backlog
 from rollstream.schemas.errors import InputError
-from rollstream.starting import archive
+from rollstream.starting import Start, archive
 from rollstream.state import folder, resume
 from rollstream.state.checkpoints import Checkpoint, Checkpoints
 from rollstream.state.inputs import Inputs, note_inputs, reward_digests
@@ -89,6 +89,31 @@ async def test_a_branch_knows_its_origin_after_the_old_run_has_gone_on(named, wi
     with pytest.raises(InputError, match="rotated"):
         await late.branch(named("late"))
     assert not list(named("late").run_folder.checkpoints.iterdir())
+
+
+async def test_a_branch_gets_an_old_checkpoint_whole_which_is_held_for_it(named, without_queue):
+    def train(steps):
+        for step in steps:
+            with run.history.open("a") as history:
+                history.write(f"step {step}\n" * bool(step))
+            run.checkpoint(step).mkdir(parents=True)
+            (run.checkpoint(step) / "__0_0.distcp").write_text(str(step))
+            saved = Checkpoint(run_id=run_id, step=step, trained=8 * step, settings=settings)
+            Checkpoints(run).commit(saved, keep=None)
+
+    run = (old := named("old")).run_folder
+    run_id, settings = folder.ensure_id(run), resume.settings_of(old)
+    train(range(2))
+    with Start(origin=run.checkpoint(1)).holding_origin():
+        train(range(2, 40))
+    assert Checkpoints(run).steps()[:2] == [0, 1]
+    for step in Checkpoints(run).steps():
+        begun = await branch(new := named(f"from-{step}"), run.checkpoint(step))
+        assert (begun.step, begun.trained, begun.spare_steps) == (step, 8 * step, [])
+        assert new.run_folder.history.read_text().split()[1::2] == [str(n + 1) for n in range(step)]
+        assert (new.run_folder.checkpoint(step) / "__0_0.distcp").read_text() == str(step)
+    train([40])
+    assert not run.checkpoint(1).exists()
 
 
 async def test_a_branch_keeps_only_the_pass_rates_that_its_own_reward_gave(named, without_queue):

@@ -159,6 +159,7 @@ def test_delta_needs_no_gpu_for_the_syncer_and_host_memory_on_both_sides(placed)
     assert "3.3  the weights last published" in text and "/dev/shm" not in text
     copies = len(placement.replicas) * 2 * DISTILL_15B.parameters / GIB
     assert f"{copies:.1f}  each server's copy" in text and "Run folder: about 9.9 GiB" in text
+    assert "59.6 GiB for the latest 2 checkpoints and the next, at 19.9 each" in text
     assert "server's copy" not in describe(over_nccl, list(over_nccl.memory), DISTILL_15B)
     with pytest.raises(InputError, match="LoRA adapter from a folder"):
         placed(8, "inference.transport=delta", "learner.lora_rank=8")
