@@ -69,6 +69,7 @@ class Player:
         client = self.gateway.client
         episode = Episode(client, sampling, room, self.row, self.images, turns)
         episode.group_seed, made = self.group_seed, episode.builder.trajectory
+        made.number = number
         try:
             with self.gateway.serving(episode), stats.collecting() as noted:
                 interruption = await _run(self.workflow, episode, self.columns())

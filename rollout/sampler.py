@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rollstream.common import stats
-from rollstream.common.limits import as_reason, failed_episode, fault_of, for_the_log
+from rollstream.common.limits import as_reason, empty_group, failed_episode, fault_of, for_the_log
 from rollstream.common.media import GroupImages, decoded
 from rollstream.common.threads import OwnThread
 from rollstream.common.tuning import allow_many_connections
@@ -117,7 +117,7 @@ class GroupSampler:
         those replies again and samples nothing. Raises GroupFailed.
         """
         row, journal = replace(task.row, images=msgspec.UNSET), journal or TaskJournal()
-        group = Group(task.id, for_the_log(row), [])
+        group = empty_group(task.id, row)
 
         async def attempt() -> None:
             with stats.collecting() as noted:
@@ -245,9 +245,11 @@ class GroupSampler:
 
     async def _score(self, row: Row, trajectories: list[Trajectory]) -> None:
         if trajectories:
-            scores = await self.scoring(row, [reply_of(each) for each in trajectories])
-            for each, score in zip(trajectories, scores, strict=True):
-                each.reward, each.rewards = score.reward, score.rewards
+            replies = [reply_of(each) for each in trajectories]
+            scores = await self.scoring(row, replies)
+            for each, reply, score in zip(trajectories, replies, scores, strict=True):
+                each.reward, each.rewards, each.version = score.reward, score.rewards, reply.version
+                each.sampled_ids = reply.token_ids if score.used_ids else b""
 
     async def _ask_once(
         self, row: Row, images: GroupImages, samplings: list[Sampling], affinity: str

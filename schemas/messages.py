@@ -8,10 +8,10 @@ import struct
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from enum import StrEnum, auto
-from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, cast
 
 import msgspec
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from rollstream.schemas.errors import InputError
 
@@ -34,6 +34,8 @@ Message = dict[str, Any]
 
 Tools = list[dict[str, Any]] | None
 """The JSON schemas of the functions that the model may call."""
+
+TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 
 REPLY_COLUMNS = ("completion", "response", "output")
 """Where supervised data has the reply to a prompt."""
@@ -210,7 +212,17 @@ def conversations(contexts: Sequence[TurnContext]) -> list[list[int]]:
     return whole
 
 
-class Trajectory(Struct):
+class RawSequence(Struct, omit_defaults=True):
+    """A context that a workflow gave as ids, with the replies in it. No template can rebuild it."""
+
+    token_ids: list[TokenId]
+    replies: list[tuple[int, int, int]]
+    """Each one's turn, and where it starts and ends in `token_ids`."""
+    images: list[str] = []
+    """The hash of the image that each placeholder stands for."""
+
+
+class Trajectory(Struct, omit_defaults=True):
     """One episode. It has several segments where its history was rewritten."""
 
     segments: list[Segment]
@@ -234,6 +246,12 @@ class Trajectory(Struct):
     """Each list of tools that some turn was offered."""
     agent_rewards: dict[str, float] = {}
     """If the workflow rewarded each agent. They add up to `reward`."""
+    raw_sequences: list[RawSequence] = []
+    number: int | None = None
+    """Of a workflow's episode: its place in the group, which all of its tries share."""
+    version: int | None = None
+    sampled_ids: bytes = b""
+    """As in the `Reply` that was scored. The ids are kept only if the reward could read them."""
 
     @property
     def turn_agents(self) -> list[str]:
@@ -274,7 +292,7 @@ failed, their context did not come again after a restart, or their group was sam
 
 
 class Group(Struct, tag="group"):
-    """A log entry: a task's scored trajectories. `row` comes without its extra columns."""
+    """A log entry: a task's scored trajectories. `row` lacks what is too long to repeat."""
 
     task_id: str
     row: Row
@@ -286,6 +304,10 @@ class Group(Struct, tag="group"):
     failed_episodes: list[FailedEpisode] = []
     wasted: dict[Waste, int] = {}
     """Tokens that were sampled for the task and are in none of its trajectories."""
+    has_columns: bool = False
+    """Whether `row` has its extra columns."""
+    long_row: str = ""
+    """If `row` lacks anything: the hash of its whole answer and columns."""
 
 
 class Failure(Struct, tag="failure"):
@@ -322,13 +344,15 @@ class Reply(Struct):
     token_ids: bytes = b""
     """The sampled ids, as little-endian int32."""
     version: int = 0
-    """Of the weights that sampled its last token."""
+    """Of the weights that sampled its last token. `NOT_SAMPLED`: a saved reply does not say."""
 
 
 class Score(Struct):
     reward: float
     rewards: dict[str, float] = {}
     """The unweighted parts of `reward`, by name."""
+    used_ids: bool = False
+    """Whether a part could read the reply's `token_ids`."""
 
 
 Scoring = Callable[[Row, list[Reply]], Awaitable[list[Score]]]

@@ -2,6 +2,7 @@
 
 import re
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 from rollstream.schemas.errors import InputError
@@ -36,6 +37,8 @@ class RunFolder:
         self.rollouts = root / "rollouts"
         self.search_index = root / "search-index"
         self.images = self.rollouts / "images"
+        self.long_rows = self.rollouts / "rows"
+        self.rescorings = root / "rescorings"
         self.checkpoints = root / "checkpoints"
         self.snapshots = root / "weights"
         self.patch_number = root / "patch-number"
@@ -108,6 +111,13 @@ class RunFolder:
 
     def evaluation_journal(self, step: int) -> Path:
         return self.held_out / f"step-{step:06d}.unfinished"
+
+    def long_row(self, name: str) -> Path:
+        return self.long_rows / f"{name}.json"
+
+    def new_rescoring(self) -> Path:
+        """Named by the time in UTC, so the latest sorts last."""
+        return self.rescorings / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z.json"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}"

@@ -41,7 +41,7 @@ from rollstream.schemas.messages import NOT_SAMPLED, Failure, Group, Label, Scor
 from rollstream.state.checkpoints import write_atomically
 from rollstream.state.evaluations import Journal, Played, Result, drop_torn_line, place_in_series
 from rollstream.state.jsonl import append_lines, read_lines
-from rollstream.state.records import rollout_lines
+from rollstream.state.records import Records, rollout_lines
 from rollstream.workers.sampling import ServerFollower, remote_scoring, watch_episodes
 
 log = logging.getLogger(__name__)
@@ -150,6 +150,8 @@ class Evaluation:
             if images := (self.rows[number].images or {}) | of_episodes:
                 files = save_images(self.config.run_folder.images, images)
                 await asyncio.to_thread(flush_files, files)
+            if isinstance(entry, Group) and entry.long_row:
+                Records(self.config.run_folder).write_long_row(entry.long_row, self.rows[number])
             lines = rollout_lines(
                 "failed" if result.reason else "held_out", entry, self.step, detail
             )

@@ -4,6 +4,7 @@ A user's function may have our signature, TRL's or verl's. The names of its para
 """
 
 import copy
+import dis
 import inspect
 import logging
 import reprlib
@@ -23,9 +24,14 @@ from rollstream.rollout.rewards.built_in import BuiltInReward
 from rollstream.rollout.rewards.limited import MOST_SECONDS, LimitedReward
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError, TaskError
-from rollstream.schemas.messages import Message, Reply, Row, Scoring, as_messages
+from rollstream.schemas.messages import NOT_SAMPLED, Message, Reply, Row, Scoring, as_messages
 
 _ON_REQUEST = {"messages", "source", "tokens", "truncated"}
+_OFFERED = {
+    *_ON_REQUEST,
+    *("prompt", "prompts", "completions", "solution_str", "solution_strs", "ground_truths"),
+    *("transcripts", "completion_ids", "trainer_state", "log_metric", "log_extra"),
+}
 _POSITIONAL = Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD
 _VARIADIC = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
 
@@ -94,6 +100,11 @@ class Signature:
             self._offer = self._verl
         self._completion_name, self._answer_name = self._usual_names()
         self._check()
+        reads_any = self._takes_any and _uses_its_kwargs(fn)
+        self.reads_ids = self._offer == self._trl and (reads_any or "completion_ids" in self._named)
+        known = {*_OFFERED, *kwargs, *self._answer_names, self._completion_name}
+        self.reads_columns = reads_any or not known.issuperset(self._named)
+        """Whether the value may depend on more of the row than its prompt and answer."""
 
     def _usual_names(self) -> tuple[str, str]:
         """The function's names for the completion and the answer, as in `f(response, gold)`."""
@@ -170,12 +181,8 @@ class Signature:
         return {f"{name}s": [each[name] for each in singles] for name in singles[0]}
 
     def _trl(self, row: Row, replies: list[Reply]) -> dict[str, Any]:
-        if "completion_ids" in self._required and any(
-            reply.completion and not reply.token_ids for reply in replies
-        ):
-            raise TaskError("needs `completion_ids`, and these completions came without token ids")
         columns = dict.fromkeys(self._answer_names, row.answer) | row.extra
-        return {name: [value] * len(replies) for name, value in columns.items()} | {
+        offered = {name: [value] * len(replies) for name, value in columns.items()} | {
             "prompts": [row.prompt] * len(replies),
             "completions": [_trl_completion(row, reply) for reply in replies],
             "completion_ids": [
@@ -186,6 +193,27 @@ class Signature:
             "log_metric": stats.scalar,
             "log_extra": lambda *args, **kwargs: None,
         }
+        # Replies from a file may lack these, and a made-up value would give a wrong score.
+        if any(reply.completion and not reply.token_ids for reply in replies):
+            if "completion_ids" in self._required:
+                raise TaskError(
+                    "needs `completion_ids`, and these completions came without token ids"
+                )
+            del offered["completion_ids"]
+        if any(reply.version == NOT_SAMPLED for reply in replies):
+            del offered["trainer_state"]
+        return offered
+
+
+def _uses_its_kwargs(fn: Callable[..., Any]) -> bool:
+    """False if the function takes `**kwargs` only to ignore them, as most rewards do."""
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    if not code or "locals" in code.co_names:
+        return True
+    name = inspect.getargs(code).varkw
+    # Python 3.13 has instructions that name two variables.
+    named = (each.argval for each in dis.get_instructions(code))
+    return any(name in (each if isinstance(each, tuple) else [each]) for each in named)
 
 
 def _transcript(row: Row, reply: Reply) -> list[Message]:
@@ -237,6 +265,10 @@ class RewardFunction:
             raise InputError(f"{key}: {part.fn} cannot be a reward: {error}.") from None
         self._got_text = False
         self.is_batch = self._signature.is_batch
+        self.reads_ids, self.reads_columns = (
+            self._signature.reads_ids,
+            self._signature.reads_columns,
+        )
         self.is_async = any(map(inspect.iscoroutinefunction, (self._fn, type(self._fn).__call__)))
         built_in = self._fn if isinstance(self._fn, BuiltInReward) else BuiltInReward()
         self.guard = built_in.guard

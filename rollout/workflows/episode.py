@@ -211,6 +211,7 @@ class Episode:
             self._transcript.add(messages, path, tools, reply, nodes)
         else:
             self._transcript.add_after(*self._as_messages(context, completion), reply)
+            self._transcript.keep_ids(context.tolist(), completion.token_ids, attached)
         return completion
 
     def _as_messages(

@@ -1,10 +1,20 @@
 """An episode's transcript: every turn in order, each after what was new in its context."""
 
+from collections.abc import Sequence
+
 import msgspec
 
+from rollstream.common.media import Attachment
 from rollstream.rollout.chat.history import Node
 from rollstream.rollout.chat.messages import storable
-from rollstream.schemas.messages import INSERTED, Message, Tools, Trajectory, TurnContext
+from rollstream.schemas.messages import (
+    INSERTED,
+    Message,
+    RawSequence,
+    Tools,
+    Trajectory,
+    TurnContext,
+)
 
 
 class Transcript:
@@ -12,7 +22,7 @@ class Transcript:
 
     def __init__(self, trajectory: Trajectory) -> None:
         self._messages, self._contexts = trajectory.messages, trajectory.contexts
-        self._toolsets = trajectory.toolsets
+        self._toolsets, self._raw = trajectory.toolsets, trajectory.raw_sequences
         self._places: dict[Node, tuple[int, int]] = {}
         """The first turn whose conversation reached each node, and its index in the messages."""
         self._replies: dict[bytes, int] = {}
@@ -50,6 +60,19 @@ class Transcript:
         toolset = self._contexts[follows].toolset if follows >= 0 else -1
         added = list(map(self._append, [*new, reply]))
         self._contexts.append(TurnContext(follows, kept, added, toolset))
+
+    def keep_ids(self, context: list[int], reply: Sequence[int], shown: list[Attachment]) -> None:
+        """Records the ids of the latest turn, in the sequence that it continues or a new one."""
+        images = [each.hash for each in shown]
+        for sequence in reversed(self._raw):
+            has_images = images[: len(sequence.images)] == sequence.images
+            if has_images and context[: len(sequence.token_ids)] == sequence.token_ids:
+                break
+        else:
+            sequence = RawSequence([], [])
+            self._raw.append(sequence)
+        sequence.token_ids, sequence.images = [*context, *reply], images
+        sequence.replies.append((len(self._contexts) - 1, len(context), len(sequence.token_ids)))
 
     def _toolset(self, tools: Tools) -> int:
         """Their index in the trajectory's `toolsets`. -1 for none, or if JSON cannot hold them."""

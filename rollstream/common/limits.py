@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from rollstream.common.media import digest
 from rollstream.common.text import as_unicode, is_unicode
 from rollstream.schemas.messages import FailedEpisode, Group, Row, Trajectory
 
@@ -20,6 +21,8 @@ MAX_TEXT_BYTES = 256 * 2**20
 MAX_RECORDED_BYTES = 64 * 2**10
 
 _json = msgspec.json.Encoder().encode
+# A row that never passes through Redis may hold any object.
+_row_json = msgspec.json.Encoder(enc_hook=repr).encode
 
 
 def fault_of(group: Group) -> str:
@@ -44,10 +47,11 @@ def as_reason(text: str) -> str:
 
 def failed_episode(made: Trajectory, reason: str) -> FailedEpisode:
     """The record of a try that is not trained. It has the transcript, if that can be written."""
-    kept = Trajectory([], "", made.tokens, made.truncated)
+    kept = Trajectory([], "", made.tokens, made.truncated, number=made.number)
     if not _text_fault([made]):
         kept.completion, kept.messages = made.completion, list(made.messages)
         kept.contexts, kept.toolsets = list(made.contexts), list(made.toolsets)
+        kept.turns = list(made.turns)
     images = {each.hash: each.data for segment in made.segments for each in segment.media}
     return FailedEpisode(as_reason(reason), kept, images)
 
@@ -73,9 +77,23 @@ def logged_fault(kind: str, numbers: dict[str, float]) -> str:
 
 
 def for_the_log(row: Row, *, failed: bool = False) -> Row:
-    """The row without its extra columns, and with only the start of a very long answer."""
+    """The row without very long columns, and with only the start of a very long answer."""
     prompt = _abridged(row.prompt) if failed else row.prompt
-    return Row(prompt, _abridged(row.answer), source=row.source)
+    columns = row.extra if len(_row_json(row.extra)) <= MAX_RECORDED_BYTES else {}
+    return Row(prompt, _abridged(row.answer), columns, row.source)
+
+
+def empty_group(task_id: str, row: Row) -> Group:
+    logged = for_the_log(row)
+    group = Group(task_id, logged, [], has_columns=logged.extra is row.extra)
+    if not group.has_columns or logged.answer is not row.answer:
+        group.long_row = digest(answer_and_columns(row))
+    return group
+
+
+def answer_and_columns(row: Row) -> bytes:
+    """What a file in rollouts/rows/ holds."""
+    return _row_json({"answer": row.answer, "columns": row.extra})
 
 
 def _abridged(value: Any) -> Any:

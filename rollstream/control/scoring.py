@@ -34,7 +34,8 @@ async def score_lines(config: Config, source: str) -> int:
                 sources.add(row.source)
                 warn_of_idle_parts(config.reward, row.source)
             try:
-                print_json((await pool.score(replace(row, images=UNSET), [reply]))[0])
+                [score] = await pool.score(replace(row, images=UNSET), [reply])
+                print_json({"reward": score.reward, "rewards": score.rewards})
             except TaskError as error:
                 failed = True
                 print_json({"reward": None, "error": f"{where}: {error}"})

@@ -7,7 +7,7 @@ writes the rest again, so nothing is recorded twice.
 import os
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
@@ -17,7 +17,9 @@ import msgspec
 
 from rollstream.common import stats
 from rollstream.common.disk import flush_files, flush_to_disk
+from rollstream.common.limits import answer_and_columns
 from rollstream.common.media import save_images
+from rollstream.learner.advantages import Advantages, of_batch
 from rollstream.pipeline.log import GroupBatch, Outcome
 from rollstream.pipeline.sources import source_name
 from rollstream.pipeline.steering import row_of
@@ -28,6 +30,7 @@ from rollstream.schemas.messages import (
     NOT_SAMPLED,
     Failure,
     Group,
+    Row,
     Segment,
     Trajectory,
     Waste,
@@ -145,11 +148,23 @@ class Records:
         append_lines(self.run.history, history)
         detail = config.run.save_rollouts
         if detail != "off":
-            lines = (line for each in batch.entries for line in rollout_lines(*each, step, detail))
-            for _, entry in batch.entries:
+            trained = [x for how, x in batch.entries if how == "trained" and isinstance(x, Group)]
+            advantages, lines = iter(of_batch(trained, config.learner)), list[dict[str, Any]]()
+            for outcome, entry in batch.entries:
+                own = next(advantages) if outcome == "trained" and not config.has_critic else ()
+                lines += rollout_lines(outcome, entry, step, detail, own)
                 self._unflushed_images.update(save_images(self.run.images, entry.row.images or {}))
             append_lines(self.run.rollouts_of(step), lines)
             self.run.pending_of(step).unlink(missing_ok=True)
+
+    def write_long_row(self, name: str, row: Row) -> None:
+        """Saves once what is too long to repeat in every line of the row's replies."""
+        file = self.run.long_row(name)
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            # The evaluator and the learner may write the same row at the same time.
+            with suppress(FileNotFoundError):
+                write_atomically(file, answer_and_columns(row))
 
     def _name(self, file: Path) -> str:
         return str(file.relative_to(self.run.root))
@@ -202,33 +217,66 @@ def _means(trajectories: list[Trajectory]) -> dict[str, float]:
 
 
 def rollout_lines(
-    outcome: str, entry: Group | Failure, step: int, detail: str
+    outcome: str,
+    entry: Group | Failure,
+    step: int,
+    detail: str,
+    advantages: Sequence[Advantages] = (),
 ) -> Iterator[dict[str, Any]]:
-    """A line for each reply, or one for a failed task, and then one for each failed try."""
+    """A line for each reply, or one for a failed task, and then one for each failed try.
+
+    `SavedReply` describes the fields.
+    """
     row = entry.row
     common = {"task_id": entry.task_id, "step": step, "outcome": outcome, "source": row.source}
     common |= {"prompt": row.prompt, "answer": row.answer}
+    if row.extra or (isinstance(entry, Group) and entry.has_columns):
+        common["columns"] = row.extra
+    if isinstance(entry, Group) and entry.long_row:
+        common["long_row"] = entry.long_row
     failed = common | {"outcome": "failed", "completion": None, "reward": None}
     if isinstance(entry, Failure):
         yield failed | {"reason": entry.reason}
-    for each in entry.trajectories if isinstance(entry, Group) else ():
-        line = common | {"completion": each.completion, "reward": each.reward}
-        line |= {"rewards": each.rewards} | _episode(each)
-        if len(each.turns) > 1:
-            line["turn_rewards"] = each.turn_rewards
-        if any(each.turn_agents):
-            line |= {"turn_agents": each.turn_agents, "agent_rewards": each.agent_rewards}
-        if each.advantages:
-            line["advantages"] = each.advantages
+    for number, each in enumerate(entry.trajectories if isinstance(entry, Group) else ()):
+        line = common | {"completion": each.completion, "episode": number}
+        line |= _rewards(each) | _episode(each)
+        if advantages:
+            values = advantages[number].tolist()
+            line["turn_advantages"] = values * len(each.turn_agents) if len(values) == 1 else values
         yield line | _tokens(each.segments) if detail == "tokens" else line
     for lost in entry.failed_episodes:
         yield failed | {"reason": lost.reason} | _episode(lost.trajectory)
 
 
+def _rewards(made: Trajectory) -> dict[str, Any]:
+    line: dict[str, Any] = {"reward": made.reward, "rewards": made.rewards}
+    if made.agent_rewards and len(made.turns) > 1:
+        by_agent = {agent: iter(made.turn_rewards_of(agent)) for agent in set(made.turn_agents)}
+        line["turn_rewards"] = [next(by_agent[agent]) for agent in made.turn_agents]
+    elif len(made.turns) > 1:
+        line["turn_rewards"] = made.turn_rewards
+    if made.agent_rewards or any(made.turn_agents):
+        line["agent_rewards"] = made.agent_rewards
+    if made.advantages:
+        line["advantages"] = made.advantages
+    return line
+
+
 def _episode(made: Trajectory) -> dict[str, Any]:
-    transcript = {"messages": made.messages, "contexts": made.contexts, "toolsets": made.toolsets}
-    present = {name: value for name, value in transcript.items() if value}
-    return {"tokens": made.tokens, "truncated": made.truncated} | present
+    line = {
+        "episode": made.number,
+        "tokens": made.tokens,
+        "truncated": made.truncated,
+        "version": made.version,
+        "completion_ids": array("i", made.sampled_ids).tolist(),
+        "turn_tokens": made.turn_lengths if len(made.turns) > 1 else None,
+        "turn_agents": made.turn_agents if any(made.turn_agents) else None,
+        "messages": made.messages,
+        "contexts": made.contexts,
+        "toolsets": made.toolsets,
+        "raw_sequences": made.raw_sequences,
+    }
+    return {name: value for name, value in line.items() if value not in (None, [])}
 
 
 def _tokens(segments: list[Segment]) -> dict[str, list[Any]]:

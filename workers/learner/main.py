@@ -21,6 +21,7 @@ from rollstream.workers.learner.observers import (
     Curriculum,
     Diagnostics,
     FirstStepCheck,
+    LongRows,
     Observer,
     PendingRollouts,
 )
@@ -70,6 +71,7 @@ async def _lead(config: Config, store: Store, watch: Stopwatch, stop: asyncio.Ev
         weight_sync = WeightSync(config, service, queue, evaluations, watch, progress.folder_guard)
         log_tail = await queue.tail()
         observers: list[Observer] = [
+            LongRows(config, store, progress),
             PendingRollouts(config, progress),
             Diagnostics(config, log_tail, watch.process),
             Curriculum(config, store, progress),

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 from collections import defaultdict, deque
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from rollstream.pipeline.store import Store
 from rollstream.processes.process import race
 from rollstream.rollout.logprob_check import START_AGAIN
 from rollstream.schemas.config import Config
-from rollstream.schemas.errors import RollstreamError
+from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.messages import Failure, Group, Process
 from rollstream.state.diagnostics import HISTORY, WHY_FILTERED, Metrics, diagnose
 from rollstream.state.progress import Progress
@@ -77,6 +78,26 @@ class PendingRollouts(Observer):
         self.progress.folder_guard.check()
         write = self.progress.records.write_pending
         await asyncio.to_thread(write, entry.outcome, entry.content, entry.step, detail)
+
+
+@dataclass
+class LongRows(Observer):
+    """Saves the answers and columns that are too long for the log and for lines of rollouts/."""
+
+    config: Config
+    store: Store
+    progress: Progress
+
+    async def on_entry(self, entry: JudgedEntry) -> None:
+        group, records = entry.content, self.progress.records
+        if self.config.run.save_rollouts == "off" or not isinstance(group, Group):
+            return
+        if group.long_row and not records.run.long_row(group.long_row).exists():
+            self.progress.folder_guard.check()
+            # Redis may have lost the row, which is no reason to stop training.
+            with suppress(InputError):
+                async for _, row in Steering(self.store).named([row_of(group.task_id)]):
+                    await asyncio.to_thread(records.write_long_row, group.long_row, row)
 
 
 class Diagnostics(Observer):

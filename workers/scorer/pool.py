@@ -275,6 +275,8 @@ class RewardPool:
         self._parts = config.reward.parts
         self.batch_parts: list[str] = []
         """The parts that take a whole group. Known once the pool is entered."""
+        self._id_parts: list[str] = []
+        self._column_parts: list[str] = []
         self._async_parts: list[str] = []
         self._sync_parts: list[str] = []
         self._children: list[RewardProcess] = []
@@ -333,6 +335,9 @@ class RewardPool:
                     known.update(new)
         return [self._total(known, row) for known in values]
 
+    def parts_reading_columns(self, source: str) -> list[str]:
+        return [name for name in self._column_parts if self._applies(name, source)]
+
     def _applies(self, name: str, source: str) -> bool:
         sources = self._parts[name].sources
         return not sources or source in sources
@@ -347,7 +352,7 @@ class RewardPool:
         total = sum(terms)
         if fault := reward_fault(total):
             raise TaskError(f"{fault} It is the weighted sum of {values!s:.300}.")
-        return Score(total, values)
+        return Score(total, values, any(name in values for name in self._id_parts))
 
     async def _load(self) -> None:
         for last_try in (False, True):
@@ -359,6 +364,7 @@ class RewardPool:
                 if last_try:
                     raise InputError(f"reward.fn: while loading, {error}.") from None
         self._async_parts, self.batch_parts = loaded.async_parts, loaded.batch_parts
+        self._id_parts, self._column_parts = loaded.id_parts, loaded.column_parts
         self._sync_parts = [name for name in self._parts if name not in self._async_parts]
         if self._sync_parts:
             self._idle.append(child)

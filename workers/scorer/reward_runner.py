@@ -61,6 +61,8 @@ class Response(Struct, omit_defaults=True):
     values: list[Values] = []
     async_parts: list[str] = []
     batch_parts: list[str] = []
+    id_parts: list[str] = []
+    column_parts: list[str] = []
     error: str = ""
     is_fatal: bool = False
     """Whether the error is the set-up's, and not this group's."""
@@ -161,10 +163,16 @@ class RewardRunner:
         self.guards = {name: each.guard for name, each in self.functions.items() if each.guard}
         for guard in self.guards.values():
             guard.waits = self.waits
-        async_parts = [name for name, function in self.functions.items() if function.is_async]
-        batch_parts = [name for name, function in self.functions.items() if function.may_compare]
-        self.send(Response(0, async_parts=async_parts, batch_parts=batch_parts))
-        if async_parts == self.parts:
+        functions = self.functions.values()
+        loaded = Response(
+            0,
+            async_parts=[each.name for each in functions if each.is_async],
+            batch_parts=[each.name for each in functions if each.may_compare],
+            id_parts=[each.name for each in functions if each.reads_ids],
+            column_parts=[each.name for each in functions if each.reads_columns],
+        )
+        self.send(loaded)
+        if loaded.async_parts == self.parts:
             asyncio.run(self.serve_together())
         else:
             self.serve_in_turn()

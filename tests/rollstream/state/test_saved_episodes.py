@@ -2,6 +2,7 @@
 
 import json
 from array import array
+from itertools import count
 
 import msgspec
 import pytest
@@ -17,7 +18,9 @@ from rollstream.schemas.config import Config, ModelConfig
 from rollstream.schemas.config.rollout import DataConfig
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.messages import NOT_SAMPLED, FailedEpisode, Failure, Row, Trajectory
+from rollstream.schemas.saved_reply import SavedReply
 from rollstream.state.diagnostics import describe_waste
+from rollstream.state.jsonl import read_lines
 from rollstream.state.records import rollout_lines, summarise
 from tests.rollout.episodes import END, REWRITING, SMOL, Script, ids_of, scripted, user
 from tests.rollstream.dashboard.dashboard_runs import Folder, group
@@ -140,6 +143,33 @@ async def test_score_sees_every_turn_and_the_columns_of_the_row(tmp_path, capfd)
     assert await score_lines(config, str(tmp_path / "lines.json")) == 0
     scores = [json.loads(each)["rewards"] for each in capfd.readouterr().out.splitlines()]
     assert [list(each.values()) for each in scores] == [[9, line["tokens"], n, 1] for n in (2, 3)]
+
+
+async def test_a_line_has_each_turn_with_its_reward_advantage_agent_and_retries(tmp_path):
+    tries = count()
+
+    async def game(episode, row):
+        number = next(tries)
+        for agent in "aba":
+            await episode.chat([user(agent)], agent=agent)
+        if number == 1:
+            raise ConnectionError("No sandbox")
+        return {"a": number, "b": -number}
+
+    async with scripted(Script(f"Go{END}"), group_size=2, episode_retries=1) as rig:
+        played = await rig.roll_out(game, level=3)
+    folder = Folder(tmp_path, "learner.advantage=dr_grpo")
+    folder.step(1, ("filtered", group("equal", (1, 1))), ("trained", played))
+    equal, _, first, second, lost = map(
+        SavedReply.of, read_lines(folder.config.run_folder.rollouts_of(1))
+    )
+    assert (equal.turn_advantages, first.turn_advantages) == ([], [-1, 1, -1])
+    assert (second.turn_rewards, second.turn_advantages) == ([0, -2, 2], [1, -1, 1])
+    assert (first.episode, second.episode, lost.episode) == (0, 1, 1)
+    assert "No sandbox" in lost.reason
+    for line in first, second, lost:
+        assert (line.turn_agents, line.columns) == (list("aba"), {"level": 3})
+        assert line.turn_tokens == [line.tokens // 3] * 3
 
 
 ENTRIES = [
