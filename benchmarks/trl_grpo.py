@@ -31,6 +31,7 @@ from transformers import AutoTokenizer, TrainerCallback
 from benchmarks.trl_job import Job, function_at
 
 PAGE_TOKENS = 32
+VLLM_BYTES = 14 * 2**30
 
 
 class Reward:
@@ -79,6 +80,11 @@ def colocate_on_cpu(job: Job) -> None:
     vllm_generation.LLM = engine
 
 
+def vllm_share() -> float:
+    """Of the GPU: enough for the `1.5b` workload's whole batch, and the rest for the trainer."""
+    return VLLM_BYTES / torch.cuda.mem_get_info()[1] if torch.cuda.is_available() else 0.25
+
+
 def synchronous_settings(job: Job) -> dict[str, Any]:
     tuning, replies = job.tuning, job.groups * job.group_size
     settings: dict[str, Any] = {
@@ -90,7 +96,7 @@ def synchronous_settings(job: Job) -> dict[str, Any]:
     if job.set_up == "colocate":
         settings |= {
             "use_vllm": True,
-            "vllm_gpu_memory_utilization": 0.25,
+            "vllm_gpu_memory_utilization": vllm_share(),
             "vllm_max_model_length": job.max_length,
             "vllm_importance_sampling_correction": tuning.correction,
         }

@@ -139,7 +139,10 @@ def launch(
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
     }
-    if not on_gpu:
+    if on_gpu:
+        # As Rollstream's learner has it.
+        environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    else:
         # As Rollstream starts vLLM on a CPU.
         environment |= {
             "GLOO_SOCKET_IFNAME": "lo",
