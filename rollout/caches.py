@@ -7,6 +7,7 @@ The others wait before their next turn, the oldest first. As in ThunderAgent (ar
 
 import asyncio
 import itertools
+import logging
 import zlib
 from array import array
 from bisect import insort
@@ -33,6 +34,8 @@ BLOCK_TURNS = 4
 SMOOTHING = 0.02
 
 _AGE = attrgetter("number")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -92,6 +95,9 @@ class CacheAdmission:
         self.waiting: list[Room] = []
         self._router = router
         self._caches: dict[str, ServerCache] = {}
+        self._unsized: set[str] = set()
+        """The live servers that have not said how large their cache is."""
+        self._told_of: set[str] = set()
         self._numbers = itertools.count()
         self._reply_tokens = self._reply_squares = 0.0
         """Running means of a reply's length, and of its square."""
@@ -118,6 +124,7 @@ class CacheAdmission:
     async def turn(self, room: Room, context: "array[int]") -> AsyncIterator[str]:
         """Waits for room for these ids, and yields the affinity to send them with."""
         if not self._caches:
+            self._tell_of_unsized()
             yield room.group_affinity
             return
         self._end_idling(room)
@@ -141,6 +148,15 @@ class CacheAdmission:
         tokens = len(reply.token_ids)
         self._reply_tokens += SMOOTHING * (tokens - self._reply_tokens)
         self._reply_squares += SMOOTHING * (tokens**2 - self._reply_squares)
+
+    def _tell_of_unsized(self) -> None:
+        for url in self._unsized - self._told_of:
+            self._told_of.add(url)
+            log.info(
+                "%s gives no size of a prefix cache at /metrics, so no episode waits for room on "
+                "any server. If contexts are evicted between turns, lower rollout.concurrency.",
+                url,
+            )
 
     @property
     def _reply_room(self) -> int:
@@ -218,7 +234,8 @@ class CacheAdmission:
 
     def _follow_servers(self) -> None:
         live = [s for s in self._router.servers.values() if s.state not in ("down", "draining")]
-        urls = [each.url for each in live] if all(each.cache_tokens for each in live) else []
+        self._unsized = {each.url for each in live if not each.cache_tokens}
+        urls = [] if self._unsized else [each.url for each in live]
         for url in self._caches.keys() - urls:
             for room in self._caches[url].rooms:
                 room.cache = None

@@ -19,6 +19,7 @@ from rollstream.rollout.chat.renderer import Chat
 from rollstream.rollout.protocol import (
     KEEP_ALIVE,
     Completion,
+    RankedChoice,
     Sampling,
     UnknownWeights,
     decode_reply,
@@ -26,7 +27,6 @@ from rollstream.rollout.protocol import (
     encode_request,
     error_text,
     expanded_prompt,
-    top_logprobs,
 )
 from rollstream.rollout.router import Router
 from rollstream.schemas.config.rollout import RolloutConfig
@@ -209,7 +209,7 @@ class TokenClient:
             raise _NotServing(error_text(body))
         if response.status != 200:
             raise _ServerFault(f"HTTP {response.status}: {error_text(body)}")
-        choices = decode_reply(body)
+        choices = decode_reply(body, is_ranked=bool(sampling.logprobs))
         reasons = [choice.finish_reason for choice in choices]
         if len(reasons) != sampling.n or not {"stop", "length", "abort"}.issuperset(reasons):
             raise _ServerFault(f"{sampling.n} replies were asked for, and it gave {reasons}")
@@ -217,9 +217,9 @@ class TokenClient:
         for image in images:
             image.is_uploaded = True
         completions = [Completion.of(choice, label, len(read)) for choice in choices]
-        if k := sampling.logprobs:
-            for completion, table in zip(completions, top_logprobs(body, k), strict=True):
-                completion.top_logprobs = table
+        for completion, choice in zip(completions, choices, strict=True):
+            if isinstance(choice, RankedChoice):
+                completion.top_logprobs = choice.top_logprobs(sampling.logprobs)
         if media:
             for completion in completions:
                 completion.expanded_prompt, completion.media = packed("i", read), media

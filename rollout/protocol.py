@@ -97,7 +97,7 @@ class _Logprob(Struct, gc=False):
 
 
 class _Logprobs(Struct):
-    content: list[_Logprob]
+    content: Sequence[_Logprob]
 
 
 class VersionSpan(Struct):
@@ -138,57 +138,54 @@ class ReceivedChoice(Struct):
         return logprobs
 
 
-class _GenerateResponse(Struct):
-    choices: list[ReceivedChoice]
-
-
-_decode = msgspec.json.Decoder(_GenerateResponse).decode
-
-
-def decode_reply(body: bytes) -> list[ReceivedChoice]:
-    try:
-        return _decode(body).choices
-    except msgspec.DecodeError as error:
-        raise TaskError(f"The server's reply lacks sound tokens or logprobs: {error}") from None
-
-
 class _Candidate(Struct, gc=False):
     token_id: int
     logprob: float
 
 
-_BY_LOGPROB = operator.attrgetter("logprob")
-
-
-class _Candidates(Struct):
+class _RankedLogprob(_Logprob, gc=False):
     top_logprobs: list[_Candidate] = []
 
 
-class _RankedPlaces(Struct):
-    content: list[_Candidates]
+class _RankedLogprobs(_Logprobs):
+    content: Sequence[_RankedLogprob]
 
 
-class _RankedChoice(Struct):
-    logprobs: _RankedPlaces | None = None
+class RankedChoice(ReceivedChoice):
+    """A choice with the likeliest tokens in each place, which take long to decode."""
+
+    logprobs: _RankedLogprobs | None = None
+
+    def top_logprobs(self, k: int) -> bytes:
+        """`CANDIDATE`[tokens, k], the likeliest first."""
+        places = self.logprobs.content if self.logprobs else ()
+        return b"".join(_likeliest(place.top_logprobs, k) for place in places)
 
 
-class _RankedResponse(Struct):
-    choices: list[_RankedChoice]
+_BY_LOGPROB = operator.attrgetter("logprob")
 
 
-def top_logprobs(body: bytes, k: int) -> list[bytes]:
-    """For each choice, `CANDIDATE`[tokens, k], the likeliest first. Few callers need them."""
+def _likeliest(candidates: list[_Candidate], k: int) -> bytes:
+    # The server also lists the sampled token, and those that `top_k` or `top_p` ruled out.
+    best = sorted(candidates, key=_BY_LOGPROB, reverse=True)[:k]
+    kept = [pack_candidate(c.token_id, c.logprob) for c in best if c.logprob > INVALID_LOGPROB]
+    return b"".join(kept) + NO_CANDIDATE * (k - len(kept))
 
-    def row(place: _Candidates) -> bytes:
-        # The server also lists the sampled token, and those that `top_k` or `top_p` ruled out.
-        best = sorted(place.top_logprobs, key=_BY_LOGPROB, reverse=True)[:k]
-        kept = [pack_candidate(c.token_id, c.logprob) for c in best if c.logprob > INVALID_LOGPROB]
-        return b"".join(kept) + NO_CANDIDATE * (k - len(kept))
 
-    return [
-        b"".join(map(row, choice.logprobs.content if choice.logprobs else ()))
-        for choice in msgspec.json.decode(body, type=_RankedResponse).choices
-    ]
+class _GenerateResponse(Struct):
+    choices: Sequence[ReceivedChoice]
+
+
+class _RankedResponse(_GenerateResponse):
+    choices: Sequence[RankedChoice]
+
+
+def decode_reply(body: bytes, *, is_ranked: bool = False) -> Sequence[ReceivedChoice]:
+    kind = _RankedResponse if is_ranked else _GenerateResponse
+    try:
+        return msgspec.json.decode(body, type=kind).choices
+    except msgspec.DecodeError as error:
+        raise TaskError(f"The server's reply lacks sound tokens or logprobs: {error}") from None
 
 
 class Placeholder(Struct):

@@ -36,7 +36,11 @@ from rollstream.rollout.workflows.environment import EnvironmentWorkflow
 from rollstream.rollout.workflows.episode import Episode, Workflow
 from rollstream.rollout.workflows.harbor import HarborWorkflow
 from rollstream.rollout.workflows.openenv import OpenEnvWorkflow
-from rollstream.rollout.workflows.own_reward import give_lowest_reward, has_own_reward
+from rollstream.rollout.workflows.own_reward import (
+    give_lowest_reward,
+    has_own_reward,
+    lowest_rewarded,
+)
 from rollstream.rollout.workflows.tools import ToolsWorkflow
 from rollstream.schemas.config import Config
 from rollstream.schemas.config.rollout import RolloutConfig
@@ -100,6 +104,10 @@ class GroupSampler:
         self.compares_episodes = True
         """False in an evaluation, where one episode is of use without any other."""
         self.failures = Failures()
+        self._lowest: dict[str, list[Trajectory]] = {}
+        """By source with groups of one, the episodes that its workflow has rewarded least."""
+        self._left_to_default: set[str] = set()
+        """Such sources whose workflow has left an episode to the default reward."""
 
     def workflow_of(self, row: Row) -> Workflow | None:
         return self.workflows.get(row.source, self.workflow)
@@ -194,9 +202,16 @@ class GroupSampler:
         source = group.row.source
         has_reward = self.config.reward.is_set_for(source) or self.config.only_distils(source)
         # The default reward is meant only if the workflow leaves other episodes to it.
-        if not cut or has_reward or len(cut) + len(own) < len(finished):
+        uses_default = len(cut) + len(own) < len(finished)
+        is_alone = self.compares_episodes and len(records) == 1
+        if is_alone:
+            # The source's earlier episodes stand in for the rest of a group.
+            own = self._lowest[source] = lowest_rewarded(own + self._lowest.get(source, []))
+            if uses_default:
+                self._left_to_default.add(source)
+        if not cut or has_reward or uses_default or source in self._left_to_default:
             return
-        if not own and self.compares_episodes:
+        if not own and self.compares_episodes and not is_alone:
             raise TaskError(
                 f"Every episode reached a limit, such as {cut[0][0]}, at which the workflow gave "
                 "no reward. Have it catch that error and return one, or set reward.fn."

@@ -1,5 +1,6 @@
 """The reward that a workflow returns: for the episode, for each turn, or either for each agent."""
 
+import math
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -56,6 +57,14 @@ def give_lowest_reward(made: Trajectory, rewarded: list[Trajectory]) -> None:
         for agent in made.turn_agents
     }
     give_reward(made, lowest)
+
+
+def lowest_rewarded(rewarded: list[Trajectory]) -> list[Trajectory]:
+    """Those few that decide what `give_lowest_reward` gives: the lowest in all, and by agent."""
+    lowest = [min(rewarded, key=lambda each: each.reward)] if rewarded else []
+    for agent in {agent for each in rewarded for agent in each.agent_rewards}:
+        lowest.append(min(rewarded, key=lambda each: each.agent_rewards.get(agent, math.inf)))
+    return lowest
 
 
 def has_own_reward(made: Trajectory) -> bool:

@@ -20,6 +20,7 @@ from rollstream.common.free_form import DECLARED_OPTIONS, Tables, first_not_save
 from rollstream.common.imports import allow_imports_from
 from rollstream.common.text import remember_secrets, without_secrets
 from rollstream.schemas.config import SETTINGS, SOURCED, Config
+from rollstream.schemas.config.learner import DUAL_CLIP_LOSSES
 from rollstream.schemas.config.section import anchor_model
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.exports import AdapterFolder, is_adapter, read_adapter
@@ -279,8 +280,8 @@ def _check_values(config: Config, path: Path) -> None:
         "learner.rendezvous must be host:port": not learner.rendezvous
         or bool(re.fullmatch(r".+:\d+", learner.rendezvous)),
         "learner.lora_rank must be at most 512, which is vLLM's limit": learner.lora_rank <= 512,
-        "learner.dual_clip needs the loss ppo, gspo, decoupled_ppo or your own": not (
-            learner.dual_clip and learner.loss in ("dppo", "cispo", "sft")
+        "learner.dual_clip needs the loss ppo, gspo, decoupled_ppo or your own": (
+            not learner.dual_clip or ":" in learner.loss or learner.loss in DUAL_CLIP_LOSSES
         ),
         "learner.node_rank must be below learner.nodes": learner.node_rank < learner.nodes,
         "redis.url must start with redis://, rediss:// or unix://": not config.redis.url

@@ -36,6 +36,7 @@ LOSS_NAMES = (
     *("dppo", "ppo", "cispo", "gspo", "decoupled_ppo"),
     *("importance_sampling", "reinforce", "sft"),
 )
+DUAL_CLIP_LOSSES = ("ppo", "gspo", "decoupled_ppo")
 
 NEEDS_NODES = IdleWhile("learner.nodes is 1", lambda config: config.learner.nodes == 1)
 NEEDS_LORA = IdleWhile(

@@ -216,3 +216,11 @@ async def test_a_worker_takes_its_share_of_the_cache_and_says_who_waits(redis_se
             await until(lambda: ours.process.episodes_without_room == 2)
             finish.set()
             assert len(await playing) == 4
+
+
+async def test_a_server_that_turns_admission_off_is_named_once(caplog):
+    caplog.set_level("INFO")
+    line = Line(server("http://sized", 1), server("http://silent", 0))
+    for name in "ab":
+        await (await line.turn(name, 1, 2, 3))
+    assert caplog.text.count("http://silent gives no size") == 1 and "//sized" not in caplog.text

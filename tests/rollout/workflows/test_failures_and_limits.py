@@ -123,6 +123,22 @@ async def test_an_episode_at_a_limit_gets_only_a_reward_that_was_chosen(
     assert bool(rig.scored) == (expected == 0.25)
 
 
+@pytest.mark.parametrize(
+    ("earlier", "expected"), [([], 0), ([1], 0), ([-3, 1], -3), ([None], 0.25)]
+)
+async def test_in_a_group_of_one_a_limit_never_pays_and_fails_no_task(earlier, expected):
+    async def play(episode, row):
+        await episode.chat(episode.prompt)
+        return next(rewards)
+
+    rewards = iter(earlier)
+    async with scripted(Script(FINE), group_size=1, reward="", max_turns=2) as rig:
+        sampler = GroupSampler(rig.gateway, rig._score, rig.config)
+        for sampler.workflow in [*[play] * len(earlier), too_many_turns]:
+            group = await sampler.roll_out(TASK)
+    assert [(each.reward, each.truncated) for each in group.trajectories] == [(expected, True)]
+
+
 async def test_a_group_that_nothing_rewards_fails_in_training_and_counts_in_an_evaluation():
     async with scripted(Script(FINE), group_size=2, reward="", max_turns=2) as rig:
         with pytest.raises(TaskError, match=r"rollout\.max_turns = 2.*set reward\.fn"):
