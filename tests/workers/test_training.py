@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -21,14 +22,65 @@ from tests.support.tiny import write_copy_task
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-NOTING_REWARD = """
-import os, time
+# Each part waits for what should happen beside it, so a run that did them in turn would never end.
+WAITING_PARTS = """
+import asyncio, itertools, re
+from pathlib import Path
 
-def parity(completion, answer, source):
-    if source == "train":
-        with open(os.path.join(os.path.dirname(__file__), "scored"), "a") as file:
-            print(time.time(), file=file)
+HERE, calls = Path(__file__).parent, itertools.count()
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.05)
+
+async def parity(completion, answer, source):
+    if source == "train" and not next(calls):
+        await until((HERE / "in a step").exists)
+        (HERE / "scored in a step").touch()
     return len(completion.split()) % 2
+
+async def held_out(episode, row):
+    def servers_with(versions):
+        log = (HERE / "run0/logs/syncer.log").read_text()
+        return len(set(re.findall(rf"(\\S+) has version 1\\.(?:{versions}) ", log)))
+
+    is_first = not (HERE / "run0/eval.jsonl").exists()
+    await until(lambda: servers_with("0" if is_first else "[3-9]|[12][0-9]") == 2)
+    await episode.chat(episode.prompt)
+"""
+
+WAITING_LOSS = """
+import functools, time
+from pathlib import Path
+from rollstream.learner.losses import dppo
+
+@functools.wraps(dppo)
+def loss(**inputs):
+    Path(__file__).with_name("in a step").touch()
+    while not Path(__file__).with_name("scored in a step").exists():
+        time.sleep(0.05)
+    return dppo(**inputs)
+"""
+
+# A server leaves its first long reply unfinished until it has other weights.
+WAITING_REPLY = """
+import sys, time
+
+if sys.orig_argv[2:4] == ["-m", "rollstream.embedded"]:
+    from rollstream.embedded.engine import Scheduler
+
+    step, held = Scheduler.step, {}
+
+    def step_without_held(self, version):
+        waiting = [each for each in self.running if each is held.get(version)]
+        self.running = [each for each in self.running if each not in waiting]
+        step(self, version) if self.busy else time.sleep(0.02)
+        self.running += waiting
+        long = [each for each in self.running if each.params.max_tokens == 60]
+        if long and not held:
+            held[version] = long[0]
+
+    Scheduler.step = step_without_held
 """
 
 
@@ -145,22 +197,23 @@ def test_asynchronous_training_learns_on_two_ranks_and_replays_bit_for_bit(tiny_
 
 @pytest.mark.quick
 def test_generation_overlaps_training_and_replies_span_versions(tiny_run, tmp_path):
-    (tmp_path / "pipeline.py").write_text(NOTING_REWARD)
+    (tmp_path / "pipeline.py").write_text(WAITING_PARTS)
+    (tmp_path / "waiting.py").write_text(WAITING_LOSS)
+    (hooks := tmp_path / "hooks").mkdir()
+    (hooks / "sitecustomize.py").write_text(WAITING_REPLY)
+    path = os.pathsep.join(filter(None, [str(hooks), os.getenv("PYTHONPATH")]))
+    held_out = {"workflow": f"{tmp_path}/pipeline.py:held_out"}
     run = tiny_run(
         run={"steps": 20, "save_rollouts": "tokens"},
         data={"eval": [str(write_copy_task(tmp_path / f"{name}.jsonl", 3)) for name in "ab"]},
-        eval={"every": 1},
-        reward={"fn": f"{tmp_path}/pipeline.py:parity"},
-        rollout={"max_tokens": 60, "workers": 2},
-        learner={"groups_per_step": 4, "lr": 1e-4},
-        inference={"transport": "gloo", "replicas": 2},
+        eval={"every": 1, "max_tokens": 1},
+        reward={"fn": f"{tmp_path}/pipeline.py:parity", "timeout": 300},
+        rollout={"max_tokens": 60, "workers": 2, "sources": dict.fromkeys("ab", held_out)},
+        learner={"groups_per_step": 4, "lr": 1e-4, "loss": f"{tmp_path}/waiting.py:loss"},
+        inference={"transport": "gloo", "replicas": 2, "env": {"PYTHONPATH": path}},
     )
-    run.call("train")
-    scored = list(map(float, (tmp_path / "scored").read_text().split()))
-    ends = [
-        (each["time"] - each["publish_seconds"], each["train_seconds"]) for each in run.metrics()
-    ]
-    assert any(end - seconds < moment < end for end, seconds in ends for moment in scored)
+    run.finish(run.start())
+    assert (tmp_path / "scored in a step").exists()
     assert any(len(set(line["versions"]) - {-1}) > 1 for line in run.rollouts())
     assert run.log("syncer").count("has version 1.0 ") == 2
     first, second, *_, last = run.evaluations()
