@@ -16,6 +16,8 @@ class Failures:
         self._tries = self._tasks = 0
         """Those since a task last succeeded."""
         self._reason, self._has_succeeded = "", False
+        self.dry_spell = ""
+        """For `status`: why a rollout worker's latest groups teach nothing."""
 
     def add_try(self, reason: str) -> None:
         self._all_tries += 1

@@ -141,7 +141,7 @@ async def recording_ending(config: Config) -> AsyncIterator[None]:
     """Under the supervisor's lock: forgets how the run last ended, and notes this end."""
     run = config.run_folder
     folder.ensure_id(run)
-    for file in (run.finished, run.error, run.stop_request):
+    for file in (run.finished, run.error, run.stop_request, run.ending):
         file.unlink(missing_ok=True)
     folder.save_started_config(config)
     try:

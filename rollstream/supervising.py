@@ -36,7 +36,7 @@ from rollstream.starting import (
     watch_folder,
 )
 from rollstream.state import base_model, ownership
-from rollstream.state.folder import holder
+from rollstream.state.folder import holder, note_ending
 from rollstream.state.resume import Ending
 
 
@@ -118,7 +118,7 @@ async def train(
             watch_folder(config, stop),
             redis.beat(store, config.run.lease) if redis else ownership.keep_leading(config, store),
         ):
-            await _supervise(supervisor, store, stop, [learner, *pool], rest)
+            await _supervise(config, supervisor, store, stop, [learner, *pool], rest)
     return _ending_of(config)
 
 
@@ -192,7 +192,7 @@ async def serve_tinker(config: Config) -> None:
             watch_folder(config, stop),
             redis.beat(store, config.run.lease) if redis else ownership.keep_leading(config, store),
         ):
-            await _supervise(supervisor, store, stop, first, rest)
+            await _supervise(config, supervisor, store, stop, first, rest)
 
 
 async def _announce_tinker(config: Config, store: Store) -> None:
@@ -241,7 +241,7 @@ async def supervise_role(
     async with Supervisor(config.run, config.run_folder, suffix) as supervisor:
         logs = _logs(config, supervisor, [*first, *rest])
         async with background(console.relay_logs(logs, everything=True)):
-            await _supervise(supervisor, store, stop, first, rest)
+            await _supervise(config, supervisor, store, stop, first, rest)
 
 
 def _logs(config: Config, supervisor: Supervisor, started: Sequence[Service]) -> list[Path]:
@@ -253,6 +253,7 @@ def _logs(config: Config, supervisor: Supervisor, started: Sequence[Service]) ->
 
 
 async def _supervise(
+    config: Config,
     supervisor: Supervisor,
     store: Store,
     stop: asyncio.Event,
@@ -267,6 +268,7 @@ async def _supervise(
     try:
         await race(supervisor.wait(), stop.wait(), _report_to_redis(supervisor, store))
     finally:
+        note_ending(config.run_folder)
         if stop.is_set():
             log.info("Stopping. A second Ctrl-C does not wait.")
         stop.clear()

@@ -437,6 +437,10 @@ class Process(Struct):
     note: str = ""
     """What the process is doing or waiting for, in words."""
     warning: str = ""
+    dry_spell: str = ""
+    """Why none of the groups that it has lately seen teaches anything, once that is alarming."""
+    gets_useful_groups: bool = False
+    """The learner has read a group that teaches something, and not suspiciously long ago."""
     gpus: list[int] = []
     """A server's, or the learner's on that machine, as nvidia-smi counts them."""
     activity: Activity | None = None

@@ -49,6 +49,7 @@ class RunFolder:
         self.logs = root / "logs"
         self.locks = root / "locks"
         self.stop_request = self.locks / "stop"
+        self.ending = self.locks / "ending"
         self.redis = root / "redis"
         self.redis_settings = self.redis / "redis.conf"
         self.redis_url = self.redis / "url"

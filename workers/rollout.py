@@ -26,6 +26,7 @@ from rollstream.schemas.errors import InputError, TaskError
 from rollstream.schemas.messages import Failure, Group
 from rollstream.state import resume
 from rollstream.state.base_model import with_images_decided
+from rollstream.state.dry_spell import DrySpell
 from rollstream.workers.advantage_fn import AdvantageFn
 from rollstream.workers.sampling import remote_scoring, watch_episodes
 
@@ -46,6 +47,7 @@ class RolloutWorker:
         self.leases = Leases(store, config.run.lease)
         self.held: dict[bytes, tuple[Lease, asyncio.Task[None]]] = {}
         self._journals: dict[bytes, tuple[Lease, TaskJournal]] = {}
+        self._dry_spell = DrySpell(config)
         self._draining = False
         self._wake = asyncio.Event()
 
@@ -79,6 +81,9 @@ class RolloutWorker:
         except TaskError as error:
             entry = failure_of(lease.task, error)
             log.info("Task %s failed: %s", entry.task_id, entry.reason)
+        # The learner reads no further than its next batch, so during a long step only we know.
+        self._dry_spell.add(entry)
+        self.sampler.failures.dry_spell = self._dry_spell.warning
         await self.leases.commit(lease, entry)
         if isinstance(entry, Failure) or entry.filtered:
             self._wake.set()

@@ -47,6 +47,7 @@ async def _count_episodes(sampler: GroupSampler, process: Process) -> None:
         episodes = sampler.gateway.episodes
         if process.role == "rollout":
             process.note, process.warning = sampler.teachers.outage, sampler.failures.warning
+            process.dry_spell = sampler.failures.dry_spell
         process.episodes_at_model = sum(each.clock.waits_for_model for each in episodes)
         process.episodes_in_tools = len(episodes) - process.episodes_at_model
         process.episodes_without_room = len(sampler.client.caches.waiting)

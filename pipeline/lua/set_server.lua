@@ -6,6 +6,7 @@ if #ARGV > 2 then
   if tonumber(ARGV[3]) ~= count('published') or tonumber(ARGV[4]) > count('version') then
     return 0
   end
+  redis.call('HSET', prefix .. 'state', 'has_served', 1)
   redis.call('HSET', prefix .. 'ready', url, ARGV[5])
   redis.call('HSET', prefix .. 'ready_versions', url, ARGV[4])
   -- It may lag behind the servers that were ready when a task was claimed.

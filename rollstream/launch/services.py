@@ -125,7 +125,8 @@ class RunRanksService(RanksService):
         await Registry(self.store).forget_teachers()
         # Workers may start before the learner does, and would be held to the last one's settings.
         await Registry(self.store).set_sampling(sampling_of(self.config))
-        await self.store.redis.hset(self.store.key("state"), "starts_all", int(starts_all))
+        flags = {"starts_all": int(starts_all), "has_served": 0}
+        await self.store.redis.hset(self.store.key("state"), mapping=flags)
 
     async def prepare(self) -> Sequence[str]:
         config = self.config

@@ -27,9 +27,12 @@ def concerns(config: Config) -> Iterable[str]:
             f"{config.learner.batches_ahead} batches ahead, and the learner waits for slow groups."
         )
     if config.learner.recompute_logprobs and config.learner.batches_ahead:
+        other = ', or use the loss "decoupled_ppo" without it' * (
+            config.learner.loss != "decoupled_ppo"
+        )
         yield (
             "With learner.recompute_logprobs, nothing corrects for stale rollouts. Set "
-            'learner.run_ahead to 0, or turn it off, or use the loss "decoupled_ppo" without it.'
+            f"learner.run_ahead to 0, or turn it off{other}."
         )
     if config.learner.score_centering and config.learner.loss in ("dppo", "ppo", "gspo"):
         yield (

@@ -107,15 +107,17 @@ async def show_progress(config: Config, store: Store) -> None:
     with tqdm(total=config.run.steps, bar_format=layout, disable=None, dynamic_ncols=True) as bar:
         while True:
             status = await live_status(config, store)
-            if not has_warned and (failures := _unreported_failures(status)):
+            if (trouble := _unreported_trouble(status)) and not has_warned:
                 has_warned = True
-                log.warning("%s", failures)
+                log.warning("%s", trouble)
+            elif not any(each.warning or each.dry_spell for each in status.processes):
+                has_warned = False
             figures = describe_step(status.metrics)
             waiting = (
                 f"waiting on {status.waiting_on}" if status.state in ("starting", "waiting") else ""
             )
             summary = for_terminal(", ".join(filter(None, [figures, waiting])))
-            step = status.metrics.get("step", 0)
+            step = status.metrics.get("step", status.step)
             if not bar.disable:
                 bar.n = min(step, config.run.steps or step)
                 bar.set_postfix_str(summary)
@@ -129,7 +131,7 @@ async def show_progress(config: Config, store: Store) -> None:
             await asyncio.sleep(0.5)
 
 
-def _unreported_failures(status: Status) -> str:
+def _unreported_trouble(status: Status) -> str:
     """A worker's warning that the logs may not bring.
 
     Only this machine's logs are relayed, and the learner reports failed tasks once it reads them.
@@ -140,7 +142,11 @@ def _unreported_failures(status: Status) -> str:
         is_elsewhere = each.host != socket.gethostname()
         if each.role == "rollout" and each.warning and (is_unread or is_elsewhere):
             return each.warning
-    return ""
+    # Of a dry spell, too, the learner tells only once it reads the groups.
+    spells = [each.dry_spell for each in status.processes if each.role == "rollout"]
+    if any(each.dry_spell for each in status.processes if each.role == "learner"):
+        return ""
+    return next((each for each in spells if each in status.warnings), "")
 
 
 def describe_step(metrics: dict[str, Any]) -> str:
@@ -189,9 +195,11 @@ def report_ending(config: Config, ending: Ending) -> int:
     checkpoint = Checkpoints(config.run_folder).latest()
     step = checkpoint.step if checkpoint else 0
     if ending == "already finished":
+        steps = config.run.steps
+        more = "raise run.steps" if steps and step >= steps else "add data or raise data.epochs"
         say(
             f"This run has already finished, at step {step}, so nothing was trained. Its model is "
-            f"in {config.run_folder.model}. To go on, raise run.steps or data.epochs. To try other "
+            f"in {config.run_folder.model}. To go on, {more}. To try other "
             "settings, choose another run.name and folder, or add --fresh."
         )
         return 0

@@ -21,6 +21,10 @@ WHY_FILTERED = (
     "easy or too hard, or the reward may not read the replies: try it with `rollstream score`."
 )
 
+MORE_SCORING = (
+    "Add scorers, or raise reward.processes, or for a judge or an async reward reward.concurrency"
+)
+
 # The share of a source's sampled tokens that may be wasted without a warning.
 MOST_WASTE = 0.2
 _CAUSES: dict[Waste, str] = {
@@ -33,7 +37,7 @@ _CAUSES: dict[Waste, str] = {
 Metrics = dict[str, Any]
 
 
-def diagnose(history: Sequence[Metrics]) -> dict[str, str]:
+def diagnose(history: Sequence[Metrics], config: Config) -> dict[str, str]:
     """A warning for each problem that the latest steps show, by the problem's name."""
     history = [with_nans(step) for step in history if "reward_mean" in step]
     recent = history[-RECENT:]
@@ -55,9 +59,13 @@ def diagnose(history: Sequence[Metrics]) -> dict[str, str]:
     if share > 0.5:
         found["truncated"] = (
             f"{share:.0%} of replies are cut off before they end. Raise rollout.max_tokens and "
-            "model.max_length, or check the chat template. An episode is also cut off at "
-            "rollout.max_turns, rollout.max_episode_tokens and rollout.episode_timeout."
+            "model.max_length, or check the chat template."
         )
+        if config.rollout.has_turns:
+            found["truncated"] += (
+                " An episode is also cut off at rollout.max_turns, rollout.max_episode_tokens and "
+                "rollout.episode_timeout."
+            )
     share = total("failed_groups") / groups
     if share > 0.1:
         found["failed"] = (
@@ -67,10 +75,13 @@ def diagnose(history: Sequence[Metrics]) -> dict[str, str]:
     share = total("requeued_groups") / groups
     if share > 0.05:
         found["stale"] = (
-            f"{share:.0%} of groups cannot be trained, and are sampled again. That passes if "
-            "learner.max_staleness was just lowered, or the run went back to a checkpoint. If it "
-            "lasts, a server takes weights too slowly for that bound."
+            f"{share:.0%} of groups cannot be trained, and are sampled again. That passes if the "
+            "run has just gone back to a checkpoint, or has new settings."
         )
+        if config.learner.max_staleness is not None:
+            found["stale"] += (
+                " If it lasts, a server takes weights too slowly for learner.max_staleness."
+            )
     if wasteful := _waste_by_source(recent, above=MOST_WASTE):
         found["waste"] = (
             f"Many sampled tokens are not trained: {wasteful}. The lines of rollouts/ with the "
@@ -82,10 +93,16 @@ def diagnose(history: Sequence[Metrics]) -> dict[str, str]:
     # It always rises as the first stale rollouts come in.
     settled = len(history) > RECENT or not history[-1].get("staleness_max")
     if settled and gap > max(0.1, 4 * usual):
+        advice = "Check the servers' flags."
+        if history[-1].get("staleness_max"):
+            advice = (
+                "Lower learner.lr" + " or learner.run_ahead" * bool(config.learner.run_ahead) + "."
+            )
+        elif config.rollout.limits_vocabulary and not config.rollout.sampling_masks:
+            advice = "With rollout.top_p or rollout.top_k, turn rollout.sampling_masks on."
         found["gap"] = (
             f"logprob_gap has jumped from {usual:.3f} to {gap:.3f}: the learner and the sampler "
-            "disagree. With stale rollouts, lower learner.lr or learner.run_ahead; at staleness 0, "
-            "check rollout.top_p, rollout.top_k and the servers' flags."
+            f"disagree. {advice}"
         )
     return found
 
@@ -124,48 +141,107 @@ def waits_on_tools(processes: Sequence[Process]) -> bool:
 
 
 def bottleneck(
-    history: Sequence[Metrics], config: Config, processes: Sequence[Process] = ()
+    history: Sequence[Metrics],
+    config: Config,
+    processes: Sequence[Process] = (),
+    *,
+    waits_for_rewards: bool = False,
+    has_enough_servers: bool = False,
 ) -> str:
     """Says what takes most of the latest steps' time, and what would shorten it."""
     recent = [step for step in history[-RECENT:] if "wait_seconds" in step]
     if not recent:
         return ""
+    is_on_cpu = any(each.role == "learner" and not each.gpus for each in processes)
     advice = {
-        "wait": "Rollouts hold the run back: the learner waits {:.0%} of the time. Add servers or "
-        + ("rollout workers." if config.learner.run_ahead else "raise learner.run_ahead."),
-        "train": "The learner holds the run back: it trains {:.0%} of the time. Give it more GPUs.",
+        "wait": _on_waiting(recent, config, processes, waits_for_rewards, has_enough_servers),
+        "train": "The learner holds the run back: it trains {:.0%} of the time. Give it "
+        + ("a GPU." if is_on_cpu else "more GPUs."),
         "publish": "Publishing weights takes {:.0%} of the time. Raise learner.groups_per_step.",
-        "checkpoint": "Checkpoints take {:.0%} of the time. Raise learner.checkpoint_every.",
-        "eval": "Evaluation takes {:.0%} of the time. Raise eval.every, or turn eval.exact off.",
+        "checkpoint": "Checkpoints take {:.0%} of the time. " + _on_checkpoints(recent, config),
+        "eval": "Evaluation takes {:.0%} of the time. " + _on_evaluations(config),
     }
-    if waits_on_tools(processes):
-        advice["wait"] = (
-            "Tools hold the run back: the learner waits {:.0%} of the time, and episodes spend "
-            f"{tool_share(processes):.0%} of theirs outside the model. Make the tools faster, or "
-            "run more episodes at once: raise learner.run_ahead and rollout.concurrency."
-        )
-    elif config.rollout.has_turns and tool_share(processes) is None:
-        advice["wait"] = (
-            "Episodes hold the run back: the learner waits {:.0%} of the time. While they run, "
-            "`status` says whether they wait for the model or for their tools."
-        )
-    is_capped = config.learner.batches_ahead < config.learner.run_ahead
-    if is_capped or any(step.get("postponed_groups") for step in recent):
-        advice["wait"] = (
-            "Slow groups hold the run back: the learner waits {:.0%} of the time, so as to keep "
-            "learner.max_staleness. Raise or remove that."
-        )
-    if sum(step["filtered_groups"] - 3 * step["trained_groups"] for step in recent) > 0:
-        advice["wait"] = (
-            "Filtering holds the run back: the learner waits {:.0%} of the time for groups whose "
-            "rewards differ. Use prompts that the model solves only sometimes, or raise "
-            "rollout.group_size."
-        )
     seconds = fmean(step["step_seconds"] for step in recent)
     shares = {part: fmean(step[f"{part}_seconds"] for step in recent) / seconds for part in advice}
     # A learner that is kept busy is how a run should be, so any sizeable other part comes first.
     worst = max(shares, key=lambda part: 0.15 if part == "train" else shares[part])
     return advice[worst].format(shares[worst])
+
+
+def _on_waiting(
+    recent: Sequence[Metrics],
+    config: Config,
+    processes: Sequence[Process],
+    waits_for_rewards: bool,
+    has_enough_servers: bool,
+) -> str:
+    learner, waits = config.learner, "the run back: the learner waits {:.0%} of the time"
+    trained = sum(step["trained_groups"] for step in recent)
+    if sum(step["failed_groups"] for step in recent) > trained:
+        return f"Failed tasks hold {waits}. `rollstream requeue --dry-run` lists the reasons."
+    if sum(step["filtered_groups"] for step in recent) > 3 * trained:
+        return (
+            f"Filtering holds {waits} for groups whose rewards differ. Use prompts that the model "
+            "solves only sometimes, or branch with a larger rollout.group_size."
+        )
+    if waits_for_rewards:
+        return f"Rewards hold {waits}. {MORE_SCORING}."
+    is_capped = learner.batches_ahead < learner.run_ahead
+    is_bounded = is_capped or any(step.get("postponed_groups") for step in recent)
+    if is_bounded and learner.max_staleness is not None:
+        return (
+            f"Slow groups hold {waits}, so as to keep learner.max_staleness. Raise or remove that."
+        )
+    further = "raise learner.run_ahead"
+    if config.inference.sleep:
+        further = "turn inference.sleep off, so that generation can run ahead"
+    elif learner.max_staleness == learner.run_ahead:
+        further += " and learner.max_staleness"
+    if waits_on_tools(processes):
+        return (
+            f"Tools hold {waits}, and episodes spend {tool_share(processes):.0%} of theirs outside "
+            f"the model. Make the tools faster, or run more episodes at once: raise "
+            f"rollout.concurrency, and {further}."
+        )
+    if config.rollout.has_turns and tool_share(processes) is None:
+        return (
+            f"Episodes hold {waits}. While they run, `status` says whether they wait for the model "
+            "or for their tools."
+        )
+    remedies = [] if has_enough_servers else ["add servers"]
+    remedies.append("add rollout workers" if learner.run_ahead else further)
+    advice = " or ".join(remedies)
+    return f"Rollouts hold {waits}. {advice[0].upper()}{advice[1:]}."
+
+
+def _on_checkpoints(recent: Sequence[Metrics], config: Config) -> str:
+    """Names the settings that made the slowest of them due."""
+    # A step's seconds include the checkpoint of the step before.
+    step = max(recent, key=lambda each: each["checkpoint_seconds"])["step"] - 1
+    due = [key for key, period in checkpoint_periods(config).items() if step % period == 0]
+    return f"Raise {' and '.join(due or ['learner.max_log_mib'])}."
+
+
+def checkpoint_periods(config: Config) -> dict[str, int]:
+    """Each setting that asks for a checkpoint every so many steps, with that number."""
+    periods = {
+        "learner.checkpoint_every": config.learner.checkpoint_every,
+        "learner.keep_every": config.learner.keep_every,
+        # By the time that an evaluation has its score, the learner's weights have moved on.
+        "eval.every": config.eval.every if config.eval.keep_best and config.data.eval else 0,
+    }
+    return {key: period for key, period in periods.items() if period}
+
+
+def _on_evaluations(config: Config) -> str:
+    settings = config.eval
+    if not (settings.every and (settings.exact or settings.keep_best or config.inference.sleep)):
+        return "That was the baseline. Training waits for no later one."
+    if config.inference.sleep:
+        return "Raise eval.every."
+    if settings.keep_best:
+        return "Raise eval.every, or do without eval.keep_best, for which training must wait."
+    return "Raise eval.every, or turn eval.exact off."
 
 
 # For each activity: how `status` describes it, and the metric that counts its seconds.

@@ -10,7 +10,7 @@ import socket
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 from rollstream.common.config_files import to_toml
@@ -147,6 +147,24 @@ async def only_one(run: RunFolder, role: str) -> AsyncIterator[None]:
                 "needs a run.name and a folder of its own."
             )
         await asyncio.sleep(0.05)
+
+
+def note_ending(run: RunFolder) -> None:
+    """If this process is the run's supervisor, tells `status` that it is ending the others."""
+    if holder(run.lock("supervisor")) == (os.getpid(), socket.gethostname()):
+        with suppress(OSError):
+            run.ending.touch()
+
+
+def is_ending(run: RunFolder) -> bool:
+    """Whether the present supervisor is ending the run's processes, or has been asked to."""
+    lock = run.lock("supervisor")
+    for file in (run.ending, run.stop_request) if holder(lock) else ():
+        # An older file is the last supervisor's.
+        with suppress(FileNotFoundError):
+            if file.stat().st_mtime_ns >= lock.stat().st_mtime_ns:
+                return True
+    return False
 
 
 def config_at(run: RunFolder, step: int) -> Path:

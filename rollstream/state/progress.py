@@ -13,6 +13,7 @@ from rollstream.schemas.errors import RestartError, RollstreamError, first_error
 from rollstream.state import folder, resume
 from rollstream.state.checkpoints import HISTORY_FILE, Checkpoint, Checkpoints
 from rollstream.state.checksums import Checksum, base_weights_of, critic_base_of, first_adapter_of
+from rollstream.state.diagnostics import checkpoint_periods
 from rollstream.state.evaluations import rankings
 from rollstream.state.jsonl import append_lines
 from rollstream.state.migrations import id_scheme_in_folder
@@ -67,13 +68,9 @@ class Progress:
         append_lines(self.run.metrics, [line])
 
     def is_checkpoint_due(self, config: Config) -> bool:
-        settings = config.learner
-        periods = [settings.checkpoint_every, settings.keep_every]
-        if config.eval.keep_best and config.data.eval:
-            # By the time that an evaluation has its score, the learner's weights have moved on.
-            periods.append(config.eval.every)
-        log_is_long = self.log_bytes > settings.max_log_mib * 2**20
-        return log_is_long or any(self.now.step % each == 0 for each in periods if each)
+        periods = checkpoint_periods(config).values()
+        log_is_long = self.log_bytes > config.learner.max_log_mib * 2**20
+        return log_is_long or any(self.now.step % each == 0 for each in periods)
 
     def begin_new_reward(self) -> None:
         """Begins a new series of scores, and keeps the best checkpoints of the old one."""

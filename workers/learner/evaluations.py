@@ -19,8 +19,10 @@ log = logging.getLogger(__name__)
 class Evaluations:
     """Runs one evaluation at a time, and holds back new weights while one needs the old."""
 
-    def __init__(self, config: Config, stop: asyncio.Event) -> None:
+    def __init__(self, config: Config, stop: asyncio.Event, first_step: int = 0) -> None:
+        """`first_step` is where the run or the branch began, and where its baseline is measured."""
         self.config = config
+        self.first_step = first_step
         self.stop = stop
         self._running: asyncio.Task[None] | None = None
         self._holds = False
@@ -34,13 +36,14 @@ class Evaluations:
         settings, step = self.config.eval, label.version
         if not self._has_tidied:
             self._tidy(step)
-        if step and not (settings.every and step % settings.every == 0):
+        is_baseline = step == self.first_step
+        if not is_baseline and not (settings.every and step % settings.every == 0):
             return
         if self._running:
             log.warning("No evaluation at step %d: the last is not done. Raise eval.every.", step)
             return
         self._running = asyncio.create_task(self._run(label))
-        self._holds = settings.exact or not step or self.config.inference.sleep
+        self._holds = settings.exact or is_baseline or self.config.inference.sleep
 
     async def release(self) -> None:
         """Returns when the servers may be given other weights."""

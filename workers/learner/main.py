@@ -61,7 +61,7 @@ async def _lead(config: Config, store: Store, watch: Stopwatch, stop: asyncio.Ev
     if stop.is_set():
         return
     progress.note_base_weights(config)
-    evaluations = Evaluations(config, stop)
+    evaluations = Evaluations(config, stop, progress.now.origin_step)
     async with (
         background(service.keep_ranks_waiting(), progress.keep_room()),
         aclosing(evaluations),

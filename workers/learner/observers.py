@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import time
 from collections import defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.messages import Failure, Group, Process
 from rollstream.state.diagnostics import HISTORY, WHY_FILTERED, Metrics, diagnose
+from rollstream.state.dry_spell import DrySpell
 from rollstream.state.progress import Progress
 from rollstream.state.records import pass_rate, pass_rates_by_row, passing_in_training, recent_rate
 from rollstream.workers.learner.sampler_check import SamplerCheck
@@ -26,6 +28,8 @@ log = logging.getLogger(__name__)
 
 MOST_BAD_GRADIENTS = 5
 """Steps in a row whose gradient is not finite, after which the run stops."""
+QUIET_SECONDS = 50.0
+"""The least time between two warnings of a dry spell, which a nearly solved task has often."""
 
 
 class JudgedEntry(NamedTuple):
@@ -111,7 +115,9 @@ class Diagnostics(Observer):
         self.config = config
         self.process = process
         self._log_tail = entry_order(log_tail)
-        self._failures = self._failure_streak = self._filtered_streak = self._longest_told = 0
+        self._failures = self._failure_streak = 0
+        self._dry_spell, self._quiet_until = DrySpell(config), 0.0
+        self._was_filtered = self._has_told_spell = False
         self._last_reason = ""
         self._bad_gradients = 0
         self._history: deque[Metrics] = deque(maxlen=HISTORY)
@@ -121,20 +127,25 @@ class Diagnostics(Observer):
         # A streak that stopped the run must not stop it again once its cause is mended.
         if entry_order(entry.id) <= self._log_tail:
             return
+        if entry.outcome != "requeued":
+            self._watch_dry_spell(entry.content)
         if isinstance(entry.content, Failure):
             return self._count_failure(entry.content)
         self._failure_streak = 0
-        self._filtered_streak = self._filtered_streak + 1 if entry.outcome == "filtered" else 0
-        streak, alarming = self._filtered_streak, max(32, 4 * self.config.learner.groups_per_step)
-        self.process.warning = ""
-        if streak >= alarming:
-            self.process.warning = (
-                f"The last {streak} groups were all filtered, the latest at a reward of "
-                f"{entry.content.trajectories[0].reward:g}. {WHY_FILTERED}"
-            )
-            if streak >= 2 * self._longest_told:
-                self._longest_told = streak
-                log.warning("%s", self.process.warning)
+        self._was_filtered = entry.outcome == "filtered"
+
+    def _watch_dry_spell(self, content: Group | Failure) -> None:
+        spell = self._dry_spell
+        spell.add(content)
+        self.process.dry_spell, self.process.gets_useful_groups = (
+            spell.warning,
+            not spell.is_suspect,
+        )
+        if not spell.warning:
+            self._has_told_spell = False
+        elif not self._has_told_spell and time.monotonic() >= self._quiet_until:
+            self._has_told_spell, self._quiet_until = True, time.monotonic() + QUIET_SECONDS
+            log.warning("%s", spell.warning)
 
     def _count_failure(self, failure: Failure) -> None:
         self._failures += 1
@@ -164,7 +175,7 @@ class Diagnostics(Observer):
     def _explain_no_step(self) -> None:
         if self._failure_streak:
             raise self._too_many_failures()
-        cause = f" Its groups were filtered. {WHY_FILTERED}" if self._filtered_streak else ""
+        cause = f" Its groups were filtered. {WHY_FILTERED}" if self._was_filtered else ""
         log.warning(
             "The data ended before the first step, so nothing was trained.%s Each row is used "
             "once an epoch: start again with --fresh.",
@@ -172,10 +183,14 @@ class Diagnostics(Observer):
         )
 
     def _too_many_bad_gradients(self) -> RollstreamError:
+        own = (
+            "Look for a NaN in learner.loss, or lower"
+            if ":" in self.config.learner.loss
+            else "Lower"
+        )
         return RollstreamError(
             f"The gradient was not finite in {self._bad_gradients} steps in a row, so they trained "
-            "nothing. Look for a NaN in learner.loss, or lower learner.lr and go back to an "
-            "earlier checkpoint."
+            f"nothing. {own} learner.lr and go back to an earlier checkpoint."
         )
 
     def on_record(self, metrics: Metrics, *, is_replay: bool) -> None:
@@ -188,7 +203,7 @@ class Diagnostics(Observer):
         if metrics["skipped"]:
             log.warning("Step %d made no update: %s.", step, metrics["skipped"])
         self._history.append(metrics)
-        for problem, warning in diagnose(list(self._history)).items():
+        for problem, warning in diagnose(list(self._history), self.config).items():
             if step >= self._warned_at.get(problem, -100) + 100:
                 self._warned_at[problem] = step
                 log.warning("Step %d: %s", step, warning)

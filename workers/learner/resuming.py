@@ -85,9 +85,9 @@ async def load_and_replay(learner: Learner) -> None:
     await service.configure(config)
     if resume.settings_of(config) != progress.saved.settings:
         await learner.checkpoint()
-    if not progress.now.step:
+    if progress.now.step == progress.now.origin_step:
         # The reward may have been mended since, and a gain over the old one would be false.
-        progress.records.forget_evaluations_after(-1)
+        progress.records.forget_evaluations_after(progress.now.step - 1)
 
 
 async def _last_step_to_replay(learner: Learner, as_before: Config) -> int:
