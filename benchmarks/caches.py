@@ -3,6 +3,9 @@
     python -m benchmarks.caches --vllm EXECUTABLE [--steps 10] [--tool-seconds 0.2]
 
 A whole run trains an agent on real vLLM: once as it ships, and once with every episode admitted.
+
+Episodes have 7 to 13 turns, each with 8 tokens of reply and 88 of result. The counts are vLLM's
+own, and include what new weights cost.
 """
 
 import argparse

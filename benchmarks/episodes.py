@@ -3,7 +3,12 @@
     python -m benchmarks.episodes waste [--tasks 40]
     python -m benchmarks.episodes length [--turns 32 320] [--elide]
 
-docs/performance.md says what is counted.
+`waste`: the tiny model plays groups of episodes of 20 to 30 turns, and one try in ten raises at a
+random turn.
+
+`length`: a rollout worker with SmolLM2's tokenizer plays 5,120 turns against a server that answers
+at once. Each has a reply of 32 tokens and a result of 32 words. The bytes are all that Redis is
+sent: every turn, every finished episode and the log's entries.
 """
 
 import argparse

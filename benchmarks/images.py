@@ -1,6 +1,9 @@
 """What images cost: the memory of `rollstream enqueue`, and the learner's passes through a tower.
 
-python -m benchmarks.images [--rows 10000]
+    python -m benchmarks.images [--rows 10000]
+
+It enqueues a Parquet file in verl's layout, whose rows each have a different JPEG of 100 kB. It
+then counts the images that enter a tiny Qwen3-VL's tower in a step on one group, which should be 1.
 """
 
 import argparse

@@ -1,7 +1,11 @@
 """CPU time of the learner's step on a workload's shapes, with one thread and no other process.
 
-python -m benchmarks.learner_step tiny|long
-python -m benchmarks.learner_step history    tokens read for each distinct prefix, in long episodes
+    python -m benchmarks.learner_step tiny|long
+    python -m benchmarks.learner_step history    tokens read for each distinct prefix
+
+In `history`, two groups of two episodes share a system prompt of 200 tokens, and each group has a
+task of 50. A turn has 24 tokens of reasoning, 8 of action and 16 of result. The figure is
+`processed_tokens` over the nodes of the trie of all segments.
 """
 
 import sys

@@ -1,6 +1,10 @@
 """The learner's memory, measured without a GPU.
 
-python -m benchmarks.memory activations|loading [--config MODEL]
+    python -m benchmarks.memory activations|loading [--config MODEL]
+
+Activations are counted on the meta device as a GPU would hold them: in bfloat16, with the flash
+kernel, not compiled and not recomputed. A rank's peak is its resident memory on a CPU, mapped files
+included, beyond what it held after its imports.
 """
 
 import argparse

@@ -1,6 +1,12 @@
 """What context ranks and expert ranks hold, and how far routing drifts. It needs no GPU.
 
-python -m benchmarks.mesh context|experts|routing
+    python -m benchmarks.mesh context|experts|routing
+
+`context` and `experts` count tensors on four real CPU ranks. A rank's expert weights are its shards
+and whatever it has gathered. For `routing`, the embedded server samples 64 replies of 32 tokens,
+and the learner runs them again after steps at a learning rate of 1e-6. A token counts if its
+experts differ in any layer. A random model's routers may be near a tie more often than a trained
+one's, and bfloat16 would add differences of its own.
 """
 
 import argparse

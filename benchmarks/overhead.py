@@ -6,6 +6,9 @@ The rollout workers, the scorer and Redis are those that `rollstream train` star
 reads the log and sends out shares, as rank 0 does, and packs them, as every rank does. The pipeline
 is empty when the clocks start and when they stop, so the CPU time is that of exactly the tokens
 counted. The server's is left out.
+
+The usual case has 10,000 prompts queued, one worker, and groups of 8 replies of 400 tokens, whose
+frequencies fall off as in real text. The server's replies have about 125 bytes a token.
 """
 
 import argparse

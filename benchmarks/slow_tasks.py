@@ -5,6 +5,10 @@
 
 `tokens` runs an agent of several turns, where 15% of the tasks have slow tools. `learning` runs the
 copy task, where only the rows that start with 8 or 9 teach those digits, and only they call a tool.
+
+In `tokens`, a call takes 0.02 s or else 0.5 to 2 s: 60% of the slow tasks' calls, and 2% of the
+others'. Shares are of finished groups' tokens, and the rate leaves out the first tenth of the
+steps. The figure of `learning` is the held-out reward on those rows at the end, over 400 replies.
 """
 
 import argparse

@@ -3,7 +3,22 @@
     python -m benchmarks.throughput tiny|long|1.5b [--only PART ...] [--vllm EXECUTABLE]
 
 Each part's figures are kept in the workload's folder, so after parts were run one by one with
---only, the last report compares them all. docs/performance.md says what is counted.
+--only, the last report compares them all.
+
+On a CPU everything is float32, and each trainer's vLLM has the same cache and block size. The two
+servers get their weights through vLLM's NCCL receiver, with gloo under it. Nobody writes
+checkpoints. A step of `trl-async` is a number of packed rows, chosen to hold the batch on average,
+and its `max_staleness` is the one that brings its mean age nearest to Rollstream's.
+
+- Tokens/s is the lower of the reply tokens trained in the window and those sampled under the
+  window's versions, so neither a buffer filled earlier nor one left over counts.
+- TRL records no token's version, so each reply's tokens are spread evenly from its request to its
+  answer. For `GRPOTrainer`, waiting is everything before the rewards.
+- Peak memory is all processes' resident memory, and the fullest GPU, sampled each second.
+- Generation alone is the `async` run's servers once the learner is idle. The learner alone is the
+  `sync` run's training time. MFU counts 6 FLOP a weight and token, without attention.
+- The limit is 1 / (1/generation + 1/learner) on one GPU, and elsewhere the slower of the two.
+- A pause lasts from the syncer's decision to update a server until that server has resumed.
 """
 
 import argparse

@@ -5,6 +5,12 @@
 Both run on vLLM's CPU build. The clock runs from the server's first request for a reply until it
 has weights that reach the target. Each version is evaluated here, while the trainer's processes
 and the clock stand still. Each run's result is kept, and the report compares all that there are.
+
+Both have the quick start's prompts and reward, groups of 8, replies of at most 48 tokens and a
+constant learning rate of 1e-5. Each has its own loss, and the asynchronous ones leave out groups
+whose rewards are all equal. The held-out reward is the mean over 20 prompts with 4 replies each, at
+temperature 1 and always with the same random numbers. A run that reaches `--cap` counts as slower
+than any other.
 """
 
 import argparse
