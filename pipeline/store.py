@@ -1,4 +1,44 @@
-"""One run's keys in Redis, the connection and scripts that reach them, and checks of the server."""
+"""One run's keys in Redis, the connection and scripts that reach them, and checks of the server.
+
+Keys start with `rollstream:{NAME}:`, so runs can share a server.
+
+- `home`: whose the run is: the folder's id and place, and the names of its model, data and reward.
+- `base_model`: what `pinned-model.json` holds, for machines without the run folder.
+- `rows`, `epochs`: each row once, and how many of its epochs are enqueued.
+- `images`, `episode_images`: each image once, by its hash. Rows and log entries only refer to them.
+  The second key lists those that no row has, each with the last entry that shows it, so that they
+  go when the log is trimmed.
+- `backlog:SOURCE`, `sources`, `mix`: tasks not yet admitted, and how the sources take turns.
+- `prompts`: the stream of admitted and requeued tasks. Its pending entries are the leases. After a
+  change of reward, a task may bring its earlier group, to be scored again.
+- `sampled_since`: each task that is claimed and not yet logged, with the oldest version that may
+  have sampled it.
+- `episodes:TASK`: a leased task's journal: the recorded turns and the ended tries of its episodes
+  (`schemas/journal.py`).
+- `enqueued_by_hand`: the rows that `enqueue` gave, which stay whatever becomes of `data.train`.
+- `trajectories`, `requeued`, `rejected`: the log, and those of its entries whose task was requeued,
+  or failed because the entry could not be trained.
+- `withdrawn_rows`, `withdrawn`: rows that are no longer sampled, each with the reason, and the
+  tasks that were left out for it.
+- `weights`: the stream of published versions.
+- `state`, `settings`, `stamps`: admission counters and flags, the sampling settings that workers
+  must share, and the ids of the checkpoints that Redis has seen.
+- `teacher`, `source_teachers`: each teacher's logprobs of a fixed text, as first seen since the run
+  last started.
+- `failed`, `finished`, `retry`: failed tasks with their reasons, what a rebuilt queue must leave
+  out, and the failed tasks that it must not.
+- `hold:SOURCE`, `draft:SOURCE`, `receipt:ID`: while a backlog gets a new order: who holds it, and
+  that order so far. Then for an hour a note that it was applied, so that a call that is sent twice
+  acts once.
+- `servers`, `ready`, `ready_versions`, `processes`, `deadlines`, `alive:ROLE`, `grace`, `restarts`,
+  `events`: the registry.
+- `scoring`, `scores:WORKER`: arq's queue, and the results for each worker.
+- `commands`, `command_log`, `order:CLIENT`, `results:CLIENT:N`: in a session, or under `rollstream
+  tinker`: the command log, its checkpoint, the commands that wait for an earlier one, and each
+  answer.
+- `sessions`, `training_runs`, `samplers`, `inflight`, `trained_on`: Tinker's sessions and clients,
+  and each client's newest in-flight weights and base weights.
+"""
 
 import asyncio
 import re

@@ -1,4 +1,46 @@
-"""Where everything lies in a run folder. docs/architecture.md says what each file holds."""
+"""Where everything lies in a run folder.
+
+- `checkpoints/step-N/`: `state.json`, written last: format, log position, id (as `stamp`),
+  settings, a checksum of itself, of each other file and of the base model, and for SFT one of the
+  data. Also the tensors in torch's distributed format, of which step 0 has none, and a file that
+  starts with the history so far. All but the latest checkpoints share that file through hard links.
+  The latest `state.json` lists the *spare* ones, which any run that lacks room may remove
+  (`rollstream/state/room.py`).
+- `metrics.jsonl`, `eval.jsonl`, `rollouts/`: the records of each step.
+- `rollouts/images/`: each image that a saved rollout or held-out reply shows, named by its hash.
+- `rollouts/rows/`: the columns of rows that are too long to repeat in each saved rollout.
+- `eval/`: held-out replies, and what an unfinished evaluation has done so far.
+- `history.jsonl`: a line for each task that is trained, filtered or failed, with its pass rate.
+- `rescorings/`: the result of each `rollstream rescore`.
+- `search-index/`: the dashboard's index of `rollouts/`, which it builds again if it is deleted.
+- `weights/`: snapshots and patches for the `disk` and `delta` transports, while the run is live.
+- `patch-number`: the highest number under which a server was given a patch.
+- `model/`: the final weights, config and tokenizer.
+- `config.toml`, `configs/`: the resolved config without secrets and free-form values
+  (`rollstream/common/free_form.py`): of the latest step, and from each step at which it changed.
+- `inputs.json`: the ids of the data files' rows and digests of the reward, workflow and advantage,
+  by which a resume notices a change. Those that cover a free-form value are keyed
+  (`rollstream/state/digest_key.py`). Also the changes that are still to be applied.
+- `file-uses`: whether the user's code has read or written each file that its kwargs name.
+  `inputs.json` has digests of those that it has not written (`rollstream/state/named_files.py`).
+- `origin-steering.json`: in a branch: the drops and repeats that it took over.
+- `pinned-model.json`: a hub model's commit and the revision that named it, or under LoRA a checksum
+  of a folder's weights (`rollstream/state/base_model.py`).
+- `logs/`: a log for each process, which its parent masks (`rollstream/processes/masked_log.py`).
+- `run-id`: the id by which commands prove that the run in Redis is this folder's.
+- `id-scheme`: how rows get their ids (`pipeline/spool.py`, `IdScheme`). Checkpoints and Redis's
+  `state` have it too. A run without it began under an older release, and keeps that release's ids.
+- `incarnation`, `locks/`: the count of learner starts, a lock for each role that must be alone, a
+  request to stop, and the key by which ranks sign their messages.
+- `finished`, `error.txt`: how the run last ended, for `status`.
+- `redis/`: if the run has a Redis of its own: the append-only files, which `redis-server` and the
+  embedded queue (`pipeline/embedded_redis.py`) both read. Also its address while it runs, and its
+  counts of tasks while it does not.
+- `tinker/`: under `rollstream tinker`: the base model's name, the learner's `checkpoint/`, and in
+  `saved/` a folder for each save of a client.
+- `inbox/`: the enqueued rows that a branch took over, or that an earlier release was given without
+  Redis.
+"""
 
 import re
 import time

@@ -1,4 +1,15 @@
-"""Writes each version for the servers on a second thread of each rank, while training goes on."""
+"""Writes each version for the servers on a second thread of each rank, while training goes on.
+
+The layers are dealt out among the ranks. Each is gathered as for a forward pass, and the rank that
+it was dealt to copies it to host memory, on a CUDA stream of its own. With `disk` and `delta` every
+rank gets layers. Otherwise those of the first machine do, since the syncer reads that machine's
+memory. An adapter is one file, which rank 0 writes.
+
+Only the gathering holds up training. The next step waits in three places. The head of its first
+forward pass waits until the layers are in host memory, since until then they take the gradients'
+room on the GPU. Its update waits for the same, since in float32 on one rank the copy reads the
+weights themselves. And its own publishing waits for the last version's, to keep them in order.
+"""
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping

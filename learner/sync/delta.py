@@ -3,6 +3,16 @@
 vLLM's `sparse_disk` engine applies numbered files to a copy of the folder that it last loaded. Its
 numbers have no gaps and never go back, while versions do both. So each server reads a folder of its
 own, in which the patches that it needs are linked under its next numbers.
+
+The ranks write a snapshot too: at a learner's first two versions, after `inference.verify_every`
+patches, and when the patches since the last snapshot outweigh it. Each snapshot removes the patches
+from before the previous one. A server that the patches cannot reach loads the snapshot, and then
+counts up to its old number through links to an empty patch.
+
+Every other server is checked when it passes the snapshot's version: it gives the SHA-256 of each
+parameter. The first to get there also loads the snapshot and gives them again, and all must equal
+those. So the check needs no knowledge of how vLLM fuses, pads or shards a model. Servers whose
+parameters have other names, as under another tensor parallelism, are compared among themselves.
 """
 
 import asyncio
