@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +12,10 @@ from rollstream.common.media import hashes_in
 from rollstream.common.model_files import model_file
 from rollstream.common.text import redacted
 from rollstream.schemas.config import ModelConfig
-from rollstream.schemas.messages import Message, as_messages
+from rollstream.schemas.messages import Message, TurnContext, as_messages
 
 PREVIEW = 200
+TAIL_BYTES = 256 << 10
 TOKEN_FIELDS = ("token_ids", "loss_mask", "logprobs", "versions")
 
 
@@ -29,6 +30,7 @@ class Line(msgspec.Struct):
     reward: float | None
     answer: Any = None
     messages: list[Message] = []
+    contexts: list[TurnContext] = []
     reason: str = ""
     tokens: int | None = None
 
@@ -39,10 +41,9 @@ class Line(msgspec.Struct):
 
     def texts(self) -> tuple[str, str]:
         """What the model wrote, and everything else."""
-        prompt, reply = turns_of(self)
-        said = [each.searchable() for each in reply if each.role == "assistant"]
-        rest = [each.searchable() for each in prompt + reply if each.role != "assistant"]
-        rest += [each.searchable() for each in prompt if each.role == "assistant"]
+        prompt, (_, reply) = prompt_of(self), transcript_of(self)
+        said = [each.searchable() for each in reply if each.turn is not None]
+        rest = [each.searchable() for each in prompt + reply if each.turn is None]
         rest += [self.task_id, redacted(self.reason), as_text(self.answer)]
         # The conversation has the last reply as it was parsed, and this is how it was written.
         if self.messages and self.completion and self.completion not in said:
@@ -53,7 +54,7 @@ class Line(msgspec.Struct):
         return redacted(self.reason)[:PREVIEW]
 
     def preview(self) -> str:
-        return "".join(_turn(each).text for each in as_messages(self.prompt)[-1:])[:PREVIEW]
+        return "".join(_shown(each).text for each in as_messages(self.prompt)[-1:])[:PREVIEW]
 
 
 class SavedGroup(NamedTuple):
@@ -77,13 +78,17 @@ class ShownCall(msgspec.Struct):
     """As text, since a browser would round a large integer."""
 
 
-class ShownTurn(msgspec.Struct):
+class ShownMessage(msgspec.Struct):
     role: str
     text: str
     reasoning: str = ""
     calls: list[ShownCall] = []
     images: list[str] = []
-    """The hashes of the turn's images."""
+    """The hashes of its images."""
+    index: int = 0
+    """Its place in the line's `messages`."""
+    turn: int | None = None
+    """If the model wrote it: the number of its turn, from 0."""
 
     def searchable(self) -> str:
         parts = [self.reasoning, self.text]
@@ -118,6 +123,25 @@ def groups_in(*paths: Path, offset: int = 0) -> Iterator[SavedGroup]:
         yield group
 
 
+def groups_before(*paths: Path, end: int | None = None) -> Iterator[SavedGroup]:
+    """The groups that begin before byte `end`, by default all. The last comes first."""
+    size = sum(found[0] for found in map(fingerprint, paths) if found)
+    end, span = min(size, end or size), TAIL_BYTES
+    while end:
+        start = max(0, end - span)
+        groups = _between(paths, start, end)
+        # Reading may have begun in the middle of the first.
+        whole = groups[1:] if start else groups
+        yield from reversed(whole)
+        if not start:
+            return
+        end, span = (whole[0].offset, span) if whole else (end, 2 * span)
+
+
+def _between(paths: tuple[Path, ...], start: int, end: int) -> list[SavedGroup]:
+    return list(takewhile(lambda group: group.offset < end, groups_in(*paths, offset=start)))
+
+
 def _lines(paths: tuple[Path, ...], offset: int) -> Iterator[tuple[int, bytes, Line]]:
     before = 0
     for path in paths:
@@ -138,7 +162,8 @@ def for_page(group: SavedGroup, *, tokens: bool) -> list[dict[str, Any]]:
     replies = [msgspec.json.decode(each) for each in group.raw]
     for reply, line in zip(replies, group.lines, strict=True):
         reply["has_tokens"] = "token_ids" in reply
-        reply["prompt_turns"], reply["turns"] = turns_of(line)
+        reply["prompt_turns"] = prompt_of(line)
+        reply["opening"], reply["turns"] = transcript_of(line)
         reply["answer_text"] = as_text(line.answer)
         for name in () if tokens else TOKEN_FIELDS:
             reply.pop(name, None)
@@ -147,14 +172,31 @@ def for_page(group: SavedGroup, *, tokens: bool) -> list[dict[str, Any]]:
     return replies
 
 
-def turns_of(line: Line) -> tuple[list[ShownTurn], list[ShownTurn]]:
-    """The prompt, and what came after it. An episode may have left out or changed the prompt."""
-    prompt = [_turn(each) for each in as_messages(line.prompt)]
+def prompt_of(line: Line) -> list[ShownMessage]:
+    return [_shown(each) for each in as_messages(line.prompt)]
+
+
+def transcript_of(line: Line) -> tuple[list[ShownMessage], list[ShownMessage]]:
+    """The messages that repeat the prompt, and the rest. An episode may have changed the prompt."""
     if not line.messages:
-        return prompt, [] if line.completion is None else [ShownTurn("assistant", line.completion)]
-    turns = [_turn(each) for each in line.messages]
-    opening = len(prompt) + 1  # a workflow may put a system message first
-    return prompt, [each for each in turns[:opening] if each not in prompt] + turns[opening:]
+        said = line.completion
+        return [], [] if said is None else [ShownMessage("assistant", said, turn=0)]
+    prompt, opening, rest = prompt_of(line), [], []
+    replies = [each.added[-1] for each in line.contexts if each.added]
+    turns = {index: turn for turn, index in enumerate(replies)}
+    # A workflow may put a system message first.
+    reach = min([len(prompt) + 1, *replies])
+    for index, message in enumerate(map(_shown, line.messages)):
+        if index < reach and message in prompt:
+            prompt.remove(message)
+            opening.append(message)
+        else:
+            rest.append(message)
+            # Earlier releases saved one conversation, and no `contexts`.
+            if not line.contexts and message.role == "assistant":
+                turns[index] = len(turns)
+        message.index, message.turn = index, turns.get(index)
+    return opening, rest
 
 
 def as_text(value: Any) -> str:
@@ -163,12 +205,13 @@ def as_text(value: Any) -> str:
     return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
 
 
-def _turn(message: Message) -> ShownTurn:
+def _shown(message: Message) -> ShownMessage:
     content, calls = message.get("content"), message.get("tool_calls")
     text = "".join(map(_part, content)) if isinstance(content, list) else as_text(content)
     reasoning = as_text(message.get("reasoning_content") or message.get("reasoning"))
     listed = [_call(each) for each in calls] if isinstance(calls, list) else []
-    return ShownTurn(as_text(message.get("role")), text, reasoning, listed, hashes_in([message]))
+    role = as_text(message.get("role"))
+    return ShownMessage(role, text, reasoning, listed, hashes_in([message]))
 
 
 def _part(part: Any) -> str:

@@ -1,8 +1,8 @@
-"""One run as the dashboard sees it: its state, how it ended, and the settings that trained it."""
+"""One run as the dashboard sees it: its state, where it began and how it ended."""
 
 import asyncio
 import os
-import tomllib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,26 +10,23 @@ from typing import Any
 import msgspec
 from redis.exceptions import RedisError
 
-from rollstream.common.config_files import REDIS_URL_VARIABLE, load_record, to_toml
-from rollstream.common.free_form import withheld
-from rollstream.common.text import redacted, without_secrets
-from rollstream.dashboard.curves import Curves
+from rollstream.common.config_files import REDIS_URL_VARIABLE, load_record
+from rollstream.common.text import redacted
+from rollstream.dashboard import settings
+from rollstream.dashboard.curves import Curves, latest_rescoring
 from rollstream.dashboard.replies import TokenTexts, fingerprint
 from rollstream.dashboard.search import Rollouts
-from rollstream.monitor.status import Status, status_of
+from rollstream.monitor.status import STOPPING, Status, status_of
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError, RollstreamError
 from rollstream.schemas.run_folder import RunFolder
 from rollstream.state.base_model import as_stored
-from rollstream.state.checkpoints import Checkpoints
+from rollstream.state.checkpoints import Checkpoint, Checkpoints
+from rollstream.state.folder import id_of
 from rollstream.state.jsonl import last_line
 
 STATUS_TIMEOUT = 4
 INDEX_PAUSE = 2
-# These settings say where a run is, and not what it does.
-PLACES = ("run.name", "run.dir", "run.import_path", "redis.url", "monitor.host", "monitor.port")
-# These may hold keys under any name.
-PRIVATE = ("inference.args", "inference.env")
 
 
 class WatchedRun:
@@ -42,6 +39,9 @@ class WatchedRun:
         self.is_searched = asyncio.Event()
         self.error = ""
         """What ended the `train` command that serves this dashboard."""
+        self.is_own = False
+        """That command is running."""
+        self._earlier_start = fingerprint(self.folder.started_config)
 
     async def keep_index(self) -> None:
         await self.is_searched.wait()
@@ -59,38 +59,48 @@ class WatchedRun:
             if not self.folder.finished.exists():
                 reason = redacted(str(error)) or f"no answer in {STATUS_TIMEOUT} seconds"
                 status.state, status.waiting_on = "unknown", f"Redis ({reason})"
+        if status.state in ("stopped", "finished") and self._is_about_to_start():
+            status.state, status.waiting_on, status.warnings = "starting", "", []
         return dict(msgspec.to_builtins(status))
 
-    def about(self, status: dict[str, Any]) -> dict[str, Any]:
-        """What the page needs beside `status`."""
-        settings, step = self.settings(), status["metrics"].get("step", 0)
-        model = settings.get("model.served_name") or settings.get("model.path", "")
+    def about(self, status: dict[str, Any], runs: list["WatchedRun"]) -> dict[str, Any]:
+        """What the page needs beside `status`. `runs` are all that it shows."""
+        saved = None if self._is_about_to_start() else settings.of_last_start(self.config)
+        values, checkpoint = saved or settings.as_given(self.config), self._checkpoint()
+        # A branch has no metrics until its own first step.
+        step = status["metrics"].get("step", status["step"])
+        model = values.get("model.served_name") or values.get("model.path", "")
         run = {
             "name": self.label,
             "model": Path(model).name if Path(model).is_absolute() else model,
-            "steps": settings.get("run.steps"),
-            "saves": settings.get("run.save_rollouts"),
+            "steps": values.get("run.steps"),
+            "saves": values.get("run.save_rollouts"),
+            "has_started": bool(saved or step or checkpoint),
+            "origin": checkpoint and _origin(checkpoint, runs),
         }
         pending = (self.folder.pending_of(step + ahead) for ahead in (1, 2))
-        files = (self.folder.metrics, self.folder.evaluations, self.folder.history, *pending)
+        rollouts = (self.folder.metrics, self.folder.history, *pending)
+        others = (self.folder.evaluations, latest_rescoring(self.folder))
         return {
+            "is_stopping": status["waiting_on"] == STOPPING,
             "run": run,
-            "ending": self._ending(status, step, settings.get("run.steps")),
-            "revision": str([fingerprint(file) for file in files]),
+            "ending": self._ending(status, step, values.get("run.steps"), checkpoint),
+            "revision": {"rollouts": _revision(rollouts), "others": _revision(others)},
             "indexing": self.rollouts.is_indexing,
         }
 
-    def settings(self) -> dict[str, Any]:
-        """The settings of the run's last start, by `section.key` and without secrets."""
-        tables = tomllib.loads(to_toml(self.config))
-        with suppress(OSError, ValueError):
-            # An earlier release may have saved what counts as a secret now.
-            saved = tomllib.loads(self.folder.config.read_text(encoding="utf-8"))
-            tables = without_secrets(withheld(saved)) or tables
-        return _flattened(tables)
+    def _is_about_to_start(self) -> bool:
+        """While `train` reads its data, the folder still tells of the start before."""
+        return self.is_own and fingerprint(self.folder.started_config) == self._earlier_start
+
+    def _checkpoint(self) -> Checkpoint | None:
+        try:
+            return Checkpoints(self.folder).latest()
+        except InputError:  # Whoever loads a damaged one says so.
+            return None
 
     def _ending(
-        self, status: dict[str, Any], step: int, steps: int | None
+        self, status: dict[str, Any], step: int, steps: int | None, checkpoint: Checkpoint | None
     ) -> dict[str, str] | None:
         error, state = self.error, status["state"]
         if not error and state == "stopped":
@@ -101,7 +111,7 @@ class WatchedRun:
             return {"kind": "failed", "why": redacted(error), "next": advice}
         if state == "finished":
             return {"kind": "finished", **self._finish(step, steps, status["queue"]["withdrawn"])}
-        if state == "stopped" and (checkpoint := Checkpoints(self.folder).latest()):
+        if state == "stopped" and checkpoint:
             why = f"Stopped, with a checkpoint at step {checkpoint.step:,}."
             advice = f"The same `rollstream {checkpoint.kind}` command resumes it."
             return {"kind": "stopped", "why": why, "next": advice}
@@ -121,6 +131,18 @@ class WatchedRun:
         if withdrawn:
             why += f" Tasks that were withdrawn, and so not trained: {withdrawn:,}."
         return {"why": why, "next": f"{model} Raise `data.epochs`, or add data, to train on."}
+
+
+def _origin(checkpoint: Checkpoint, runs: list[WatchedRun]) -> dict[str, Any] | None:
+    """Where a branch began. The run that it began in has a name only if it is one of `runs`."""
+    if not checkpoint.origin_run:
+        return None
+    names = (run.label for run in runs if id_of(run.folder) == checkpoint.origin_run)
+    return {"step": checkpoint.origin_step, "name": next(names, None)}
+
+
+def _revision(files: Iterable[Path | None]) -> str:
+    return str([file and fingerprint(file) for file in files])
 
 
 def config_at(path: str, overrides: list[str]) -> Config:
@@ -143,25 +165,3 @@ def watch(configs: list[Config]) -> list[WatchedRun]:
     names = [(c.run.name, c.folder.name, str(c.folder)) for c in configs]
     labels = next(kind for kind in zip(*names, strict=True) if len(set(kind)) == len(configs))
     return [WatchedRun(*each) for each in zip(configs, labels, strict=True)]
-
-
-def differences(runs: list[WatchedRun]) -> dict[str, list[str]]:
-    """Each setting in which the runs differ, with its value in each as text."""
-    settings, found = [run.settings() for run in runs], {}
-    for key in sorted(set().union(*settings).difference(PLACES)):
-        values = [
-            msgspec.json.encode(each[key]).decode() if key in each else "" for each in settings
-        ]
-        if len(set(values)) > 1:
-            found[key] = ["(not shown)"] * len(runs) if key.startswith(PRIVATE) else values
-    return found
-
-
-def _flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in table.items():
-        if isinstance(value, dict):
-            found |= _flattened(value, f"{prefix}{key}.")
-        else:
-            found[prefix + key] = value
-    return found

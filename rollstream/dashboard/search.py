@@ -20,21 +20,25 @@ import tantivy
 from msgspec.structs import replace
 from tantivy import Document, FieldType, Occur, Query, Tokenizer
 
-from rollstream.dashboard.curves import Step
-from rollstream.dashboard.replies import Line, SavedGroup, fingerprint, groups_in
+from rollstream.dashboard.replies import Line, SavedGroup, fingerprint, groups_before, groups_in
+from rollstream.dashboard.table import LAST_STEP, Step
 from rollstream.schemas.run_folder import RunFolder
 from rollstream.state.folder import try_lock
 from rollstream.state.jsonl import last_line
 
 Offset = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
+Cursor = dict[str, int]
+"""The fields of a `Search` that say where it goes on."""
 
 
 class Search(msgspec.Struct):
     """What a reader asks for. It looks from `offset` in step `last` back to step `first`."""
 
     first: Step = 1
-    last: Step = 2**31 - 1
+    last: Step = LAST_STEP
     offset: Offset = 0
+    before: Offset = 0
+    """In place of `offset`, where step `last` was being read from its end."""
     source: str = ""
     outcome: str = ""
     min_reward: float = -math.inf
@@ -285,16 +289,16 @@ class Rollouts:
         self._lock = threading.Lock()
 
     def find(self, search: Search) -> dict[str, Any]:
-        """Groups with a reply that matches. `next` holds the `last` and `offset` to go on from."""
+        """Groups with a reply that matches. `next` holds what a search adds to go on."""
         found: list[dict[str, Any]] = []
         budget = SCAN_BYTES
         with self._lock:
-            for step, offset, group in self._candidates(search):
+            for cursor, group in self._candidates(search):
                 if budget <= 0 or (group and len(found) == PAGE):
-                    return {"groups": found, "next": {"last": step, "offset": offset}}
+                    return {"groups": found, "next": cursor}
                 budget -= _cost(group)
                 if group and any(map(search.accepts, group.lines)):
-                    found.append(_summary(step, group))
+                    found.append(_summary(cursor["last"], group))
         return {"groups": found, "next": None}
 
     def read(self, place: Place) -> SavedGroup | None:
@@ -308,7 +312,7 @@ class Rollouts:
         with self._lock:
             unindexed, budget = Search(first=self._indexed() + 1), 2 * INDEX_BYTES
             names = self._index.sources() if self._index else set()
-            for _, _, group in self._scanned(unindexed):
+            for _, group in self._scanned(unindexed):
                 if (budget := budget - _cost(group)) < 0:
                     break
                 if group:
@@ -355,29 +359,45 @@ class Rollouts:
         return self._index.last_step() if self._index else 0
 
     def _trained(self) -> int:
-        return int(last_line(self.run.metrics).get("step", 0)) if self.run.rollouts.is_dir() else -2
+        if not self.run.rollouts.is_dir():
+            return -2
+        if step := last_line(self.run.metrics).get("step"):
+            return int(step)
+        # The first batch of a branch is not that of step 1.
+        saved = (self.run.steps_in(self.run.rollouts, each) for each in (".pending", ".jsonl"))
+        return max(chain(*saved), default=1) - 1
 
-    def _candidates(self, search: Search) -> Iterator[tuple[int, int, SavedGroup | None]]:
+    def _candidates(self, search: Search) -> Iterator[tuple[Cursor, SavedGroup | None]]:
         indexed = self._indexed()
         yield from self._scanned(replace(search, first=max(search.first, indexed + 1)))
         if self._index:
             for (step, offset), _ in groupby(self._index.candidates(search)):
                 with suppress(StopIteration):
-                    yield step, offset, next(self._groups(step, offset))
+                    yield {"last": step, "offset": offset}, next(self._groups(step, offset))
 
-    def _scanned(self, search: Search) -> Iterator[tuple[int, int, SavedGroup | None]]:
-        """Each group of each step, and None as a step's files are opened."""
+    def _scanned(self, search: Search) -> Iterator[tuple[Cursor, SavedGroup | None]]:
+        """Each group of each step, and None as a step's files are opened.
+
+        A batch that has not filled may have been growing for hours, so it is read from its end.
+        """
+        trained = self._trained()
         # One step's rollouts are written before its metrics, while the next batch fills.
-        newest = min(search.last, self._trained() + 2)
-        for step in range(newest, max(search.first, 1) - 1, -1):
-            offset = search.offset if step == search.last else 0
+        for step in range(min(search.last, trained + 2), max(search.first, 1) - 1, -1):
+            offset, before = (search.offset, search.before) if step == search.last else (0, 0)
             if step != search.last:
-                yield step, offset, None
-            for group in self._groups(step, offset):
-                yield step, group.offset, group
+                yield {"last": step, "offset": 0}, None
+            if before or (step > trained and not offset):
+                for group in groups_before(*self._files(step), end=before or None):
+                    yield {"last": step, "before": group.offset + 1}, group
+            else:
+                for group in self._groups(step, offset):
+                    yield {"last": step, "offset": group.offset}, group
 
     def _groups(self, step: int, offset: int) -> Iterator[SavedGroup]:
-        return groups_in(self.run.rollouts_of(step), self.run.pending_of(step), offset=offset)
+        return groups_in(*self._files(step), offset=offset)
+
+    def _files(self, step: int) -> tuple[Path, Path]:
+        return self.run.rollouts_of(step), self.run.pending_of(step)
 
 
 def _cost(group: SavedGroup | None) -> int:

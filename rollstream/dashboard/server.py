@@ -19,12 +19,12 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Gauge, generate_latest
 
-from rollstream.dashboard import held_out
-from rollstream.dashboard.curves import Window
+from rollstream.dashboard import held_out, settings
 from rollstream.dashboard.guard import Guard
 from rollstream.dashboard.replies import for_page
-from rollstream.dashboard.run import WatchedRun, differences, watch
+from rollstream.dashboard.run import WatchedRun, watch
 from rollstream.dashboard.search import Place, Search
+from rollstream.dashboard.table import LAST_STEP, Window
 from rollstream.processes.process import background, wait_at_most
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError, RollstreamError
@@ -64,6 +64,7 @@ class Dashboard:
     def __init__(self, runs: list[WatchedRun]) -> None:
         self.runs = runs
         self._pages: dict[web.WebSocketResponse, asyncio.Event] = {}
+        self._is_ending = False
 
     def routes(self) -> list[web.RouteDef]:
         api: list[Handler] = [self.status, self.series, self.groups, self.group, self.sources]
@@ -87,7 +88,7 @@ class Dashboard:
     async def status(self, request: web.Request) -> web.Response:
         run = self._run(request)
         status = await run.status()
-        return await _answer(lambda: status | run.about(status))
+        return await _answer(lambda: status | run.about(status, self.runs))
 
     async def metrics(self, request: web.Request) -> web.Response:
         async def latest(run: WatchedRun) -> tuple[str, dict[str, Any], dict[str, Any]]:
@@ -98,7 +99,8 @@ class Dashboard:
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def series(self, request: web.Request) -> web.Response:
-        return await _answer(self._run(request).curves.within, _query(request, Window))
+        every = [run.curves for run in self.runs]
+        return await _answer(self._run(request).curves.within, _query(request, Window), every)
 
     async def groups(self, request: web.Request) -> web.Response:
         run = self._run(request)
@@ -119,8 +121,8 @@ class Dashboard:
         return await _answer(self._run(request).rollouts.sources)
 
     async def comparison(self, request: web.Request) -> web.Response:
-        labels = [run.label for run in self.runs]
-        return await _answer(lambda: {"runs": labels, "settings": differences(self.runs)})
+        labels, configs = [run.label for run in self.runs], [run.config for run in self.runs]
+        return await _answer(lambda: {"runs": labels, "settings": settings.differences(configs)})
 
     async def evaluations(self, request: web.Request) -> web.Response:
         return await _answer(held_out.evaluations, self._run(request).folder)
@@ -139,6 +141,8 @@ class Dashboard:
         await page.prepare(request)
         self._pages[page] = gone
         try:
+            if self._is_ending:
+                await page.send_str("ending")
             await page.receive()
         finally:
             del self._pages[page]
@@ -147,7 +151,7 @@ class Dashboard:
 
     async def announce_end(self) -> None:
         """Tells the open pages that the dashboard ends. Each hangs up when it has loaded all."""
-        pages = dict(self._pages)
+        self._is_ending, pages = True, dict(self._pages)
         for page in pages:
             with suppress(ConnectionError):
                 await page.send_str("ending")
@@ -162,7 +166,7 @@ class Dashboard:
 
 def _group(run: WatchedRun, place: Place) -> dict[str, Any]:
     if not (group := run.rollouts.read(place)):
-        raise web.HTTPNotFound(text="This step has been written again. Search once more.")
+        raise web.HTTPNotFound(text="There is no such group. A resume may have written it again.")
     replies = for_page(group, tokens=place.tokens)
     return {"replies": replies, "note": run.token_texts.add_to(replies)}
 
@@ -177,8 +181,11 @@ async def serving(
     its rollouts are indexed only once someone looks at them.
     """
     runs = watch(configs if isinstance(configs, list) else [configs])
-    for run in runs if isinstance(configs, list) else ():
-        run.is_searched.set()
+    if isinstance(configs, list):
+        for run in runs:
+            run.is_searched.set()
+    else:
+        runs[0].is_own = True
     dashboard = Dashboard(runs)
     async with _listening(dashboard, host, port) as url:
         try:
@@ -188,6 +195,7 @@ async def serving(
             runs[0].error = str(error) if isinstance(error, RollstreamError) else repr(error)
             raise
         finally:
+            runs[0].is_own = False
             await wait_at_most(FAREWELL_SECONDS, dashboard.announce_end())
             for run in runs:
                 await asyncio.to_thread(run.rollouts.close)
@@ -234,10 +242,15 @@ def _query(request: web.Request, kind: type[T]) -> T:
     for name in query.keys() & {"min_reward", "max_reward"}:
         with suppress(ValueError):
             query[name] = float(query[name])
+    for name in query.keys() & {"first", "last", "step"}:
+        with suppress(ValueError):
+            query[name] = int(min(max(float(query[name]), 0), LAST_STEP))
     try:
         return msgspec.convert(query, kind, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise web.HTTPBadRequest(text=str(error)) from None
+        raise web.HTTPBadRequest(
+            text=f"The address has a value that is not valid: {error}"
+        ) from None
 
 
 async def _answer(find: Callable[..., object], *args: object) -> web.Response:

@@ -1,15 +1,20 @@
 """Headless Chromium, for the dashboard's page."""
 
+import asyncio
 import re
 import shutil
 from contextlib import asynccontextmanager
 
+import psutil
 import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.support.needs import missing
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+
+# The page waits for seconds between its requests.
+HURRY = "{ const wait = setTimeout; setTimeout = (then, ms = 0) => wait(then, ms / 10); }"
 
 expect.set_options(timeout=60_000)
 
@@ -27,7 +32,7 @@ async def chromium():
 
 
 @asynccontextmanager
-async def visit(browser, url, *, may_end=False):
+async def visit(browser, url, *, may_end=False, view="", hurries=True):
     """Fails on any script error, breach of the content policy, or request to another site."""
 
     def note(message):
@@ -39,11 +44,29 @@ async def visit(browser, url, *, may_end=False):
         page.on("pageerror", faults.append)
         page.on("console", note)
         page.on("request", lambda each: each.url.startswith(url) or faults.append(each.url))
-        await page.goto(url)
+        if hurries:
+            await page.add_init_script(HURRY)
+        await page.goto(url + view)
         try:
             yield page
         finally:
             assert not faults
+
+
+async def kill_the_server_under_an_open_page(run, train, step):
+    """The page tells of the outage, and of its end. Returns what `train` printed."""
+    url = address_of(run, train)
+    async with chromium() as browser, visit(browser, url, may_end=True, hurries=False) as page:
+        [server] = await asyncio.to_thread(run.wait, lambda: run.pids("server"))
+        await asyncio.to_thread(run.wait_for_step, step)
+        psutil.Process(server).kill()
+        await expect(page.locator("#state")).to_have_text("no server")
+        await expect(page.locator("#warnings")).to_contain_text("No inference server is up")
+        await expect(page.locator("#restarts")).to_contain_text("server-0 × 1")
+        output = await asyncio.to_thread(run.finish, train)
+        await expect(page.locator("#state")).to_have_text("finished")
+        await expect(page.locator("#warnings")).not_to_contain_text("server")
+    return output
 
 
 async def compare_page_with_tokens(run):

@@ -16,7 +16,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.browser import compare_page_with_tokens
+from tests.support.browser import compare_page_with_tokens, kill_the_server_under_an_open_page
 from tests.support.runs import read_jsonl
 from tests.support.tiny import write_copy_task
 
@@ -325,11 +325,8 @@ def test_real_vllm_trains_on_policy_and_is_replaced_when_it_dies(tiny_run, vllm_
         learner={"run_ahead": 0, "groups_per_step": 4},
         inference={"engine": "vllm", "command": vllm_command},
     )
-    train = run.start()
-    [server] = run.wait(lambda: run.pids("server"))
-    run.wait_for_step(2)
-    psutil.Process(server).kill()
-    assert "server-0 was killed" in run.finish(train)
+    output = asyncio.run(kill_the_server_under_an_open_page(run, run.start(), step=2))
+    assert "server-0 was killed" in output
     assert len(run.metrics()) == 10
     assert max(each["logprob_gap"] for each in run.metrics()) < 1e-3
     assert run.audit()["failed"] == 0

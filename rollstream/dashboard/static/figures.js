@@ -2,6 +2,7 @@
 
 import { count, el, fill, number, percent, plural, styled, versions } from "./page.js";
 import { seconds } from "./status.js";
+import { isZoomed } from "./view.js";
 
 const TIME = {
   wait: "waiting for rollouts",
@@ -79,7 +80,8 @@ function change(by, errors, text) {
 
 function showTime({ series, steps: [first] }) {
   const total = series.step_seconds?.sum;
-  if (!total) return fill("time", el("p.muted", "No step has been trained yet."));
+  const none = isZoomed() ? "The run has no step in this range." : "No step has been trained yet.";
+  if (!total) return fill("time", el("p.muted", none));
   const parts = Object.entries(TIME)
     .map(([key, label], i) => ({ label, i, share: (series[`${key}_seconds`]?.sum ?? 0) / total }))
     .filter(({ share }) => share >= 0.005);

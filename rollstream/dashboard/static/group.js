@@ -1,16 +1,18 @@
 // One group: its prompt, and its replies side by side, as text or token by token.
 
-import { button, byId, count, el, get, marked, mean, number, pill, prose, styled } from "./page.js";
-import { bestFirst, pictures, question, replyCard } from "./replies.js";
-import { onView, setView, view } from "./view.js";
+import { byId, choice, count, el, get, markAcross, marked, mean, number, pill } from "./page.js";
+import { prose, replace, revealHits, styled } from "./page.js";
+import { pictures, question } from "./messages.js";
+import { bestFirst, replyCards } from "./replies.js";
+import { chosen, onView, setView, view } from "./view.js";
 
 // A logprob at or below minus this has the strongest colour.
 const SURPRISE = 5;
+const DECIDING = ["run", "group", "colour", "text", "within"];
 
-let requests = 0;
-let opened;
+/** What was last asked for, and the promise that it is shown. */
+let opening = {};
 
-export const openedPlace = () => opened;
 export const placeText = ({ step, offset, task_id }) => `${step}:${offset}:${task_id}`;
 
 export function parsePlace(text) {
@@ -42,6 +44,7 @@ function tokens(reply, tints) {
     if (colouring() === "version") styled(token, "--tint", tints.get(versions[i]));
     else styled(token, "--level", Math.min(1, -logprobs[i] / SURPRISE));
   }
+  markAcross([...text.querySelectorAll("mark, span")], view.text);
   return [text, tokenReader(text)];
 }
 
@@ -73,22 +76,29 @@ function legend(step, tints) {
 }
 
 function switches() {
-  const choice = (mode) => {
-    const choose = () => setView({ colour: mode === "text" ? "" : mode, group: opened });
-    return Object.assign(button("button", choose, mode), { ariaPressed: mode === colouring() });
+  const switchTo = (mode) => {
+    const choose = () => setView({ colour: mode === "text" ? "" : mode });
+    return choice(mode, mode === colouring(), choose, mode);
   };
-  return el("div.switch", ["text", "logprob", "version"].map(choice));
+  return el("fieldset.switch", ["text", "logprob", "version"].map(switchTo));
 }
 
-/** With no place, it shows nothing. */
-export async function openGroup(place) {
-  const mine = ++requests;
-  if (!(opened = place)) return byId("group").replaceChildren();
+/** Shows the group that the address names, if any. */
+export function openGroup() {
+  const key = JSON.stringify(chosen(DECIDING));
+  if (key !== opening.key) opening = { key, shown: load(key) };
+  return opening.shown;
+}
+
+async function load(key) {
+  if (!view.group) return replace("group");
   try {
-    const detail = await get("group", { ...parsePlace(place), tokens: colouring() !== "text" });
-    if (mine === requests) show(detail);
+    const detail = await get("group", { ...parsePlace(view.group), tokens: colouring() !== "text" });
+    if (key === opening.key) show(detail);
   } catch (error) {
-    if (mine === requests) byId("group").replaceChildren(el("p.empty", error.message));
+    if (key !== opening.key) return;
+    opening = {};
+    replace("group", el("p.empty", error.message));
   }
 }
 
@@ -102,8 +112,8 @@ function show(detail) {
   const shown = pictures(first.prompt_turns.flatMap((turn) => turn.images));
   const hint = first.completion != null && prose('`run.save_rollouts = "tokens"` adds colours');
   const elsewhere = view.within ? "" : view.text;
-  const hadFocus = byId("group").querySelector(".switch:focus-within");
-  const parts = [
+  replace(
+    "group",
     el(
       "div.facts",
       pill(first.outcome),
@@ -114,21 +124,12 @@ function show(detail) {
       ),
       first.has_tokens ? switches() : el("span.muted.hint", hint),
     ),
-    question(first, elsewhere, tints && [shown, el("pre", context().join(""))]),
+    question(first, elsewhere, tints && [shown, el("pre", marked(context().join(""), elsewhere))]),
     tints && detail.note && el("p.muted", detail.note),
     tints && legend(first.step, tints),
-    el(
-      "div.replies",
-      replies.map((reply) => replyCard(reply, average, view.text, body(reply))),
-    ),
-  ];
-  byId("group").replaceChildren(...parts.flat().filter(Boolean));
-  if (hadFocus) byId("group").querySelector("[aria-pressed=true]")?.focus();
-  for (const box of byId("group").querySelectorAll("article, .context")) {
-    const found = box.querySelector(".found");
-    if (found) box.scrollTop = found.offsetTop - box.clientHeight / 2;
-  }
+    el("div.replies", replyCards(replies, average, view.text, body)),
+  );
+  revealHits(byId("group"));
 }
 
-onView(["group", "colour"], () => view.group && openGroup(view.group));
-if (view.group) openGroup(view.group);
+onView(DECIDING, openGroup);

@@ -9,7 +9,9 @@ export function el(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const node = document.createElement(tag);
   node.classList.add(...classes);
-  for (const child of children.flat(3)) if (child != null && child !== false) node.append(child);
+  for (const child of children.flat(Infinity)) {
+    if (child != null && child !== false) node.append(child);
+  }
   return node;
 }
 
@@ -36,19 +38,59 @@ export function table(heads, rows) {
 export const prose = (text) =>
   text.split(/`([^`]+)`/).map((part, i) => (i % 2 ? el("code", part) : part));
 
+const patternOf = (wanted) =>
+  new RegExp(`(${wanted.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&")})`, "giu");
+
 /** The text, with each occurrence of `wanted` marked. */
 export function marked(text, wanted) {
   if (!wanted) return text;
-  const pattern = new RegExp(`(${wanted.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&")})`, "iu");
-  return text.split(pattern).map((part, i) => (i % 2 ? el("mark.found", part) : part));
+  return text.split(patternOf(wanted)).map((part, i) => (i % 2 ? el("mark.found", part) : part));
+}
+
+/** Marks the nodes that have a part of `wanted`, where their texts are read as one. */
+export function markAcross(nodes, wanted) {
+  if (!wanted) return;
+  const whole = nodes.map((node) => node.textContent).join("");
+  const isFound = new Uint8Array(whole.length);
+  for (const { index, 0: hit } of whole.matchAll(patternOf(wanted))) {
+    isFound.fill(1, index, index + hit.length);
+  }
+  let start = 0;
+  for (const node of nodes) {
+    const { length } = node.textContent;
+    // A node with no text is the beginning of the next character.
+    node.classList.toggle("hit", isFound.subarray(start, start + (length || 1)).includes(1));
+    start += length;
+  }
+}
+
+/** Scrolls each box to what was searched for, and opens what hides it. */
+export function revealHits(pane) {
+  for (const details of pane.querySelectorAll("details:has(.found)")) details.open = true;
+  for (const box of pane.querySelectorAll("article, .context")) {
+    const found = box.querySelector(".found, .hit");
+    if (found) box.scrollTop = found.offsetTop - box.clientHeight / 2;
+  }
 }
 
 /** Leaves the old nodes where nothing changed, which keeps the reader's selection. */
 export function fill(id, ...children) {
   const fresh = byId(id).cloneNode();
   fresh.append(...children.flat(3).filter(Boolean));
-  if (!fresh.isEqualNode(byId(id))) byId(id).replaceChildren(...fresh.childNodes);
+  if (!fresh.isEqualNode(byId(id))) replace(id, ...fresh.childNodes);
 }
+
+/** The focus passes to the new control that has the same value. */
+export function replace(id, ...children) {
+  const value = byId(id).querySelector(":focus")?.value;
+  byId(id).replaceChildren(...children.flat(3).filter(Boolean));
+  const successor = value && byId(id).querySelector(`[value="${CSS.escape(value)}"]`);
+  if (successor) successor.focus({ preventScroll: true });
+}
+
+/** One of several buttons, of which one is pressed. */
+export const choice = (value, isPressed, onclick, ...children) =>
+  Object.assign(button("button", onclick, children), { value, ariaPressed: String(isPressed) });
 
 export function offer(select, values) {
   const offered = new Set([...select.options].map((option) => option.value));
@@ -99,6 +141,7 @@ export function number(value) {
 
 export const count = (value) => value.toLocaleString("en");
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const signed = (value) => (value > 0 ? "+" : "") + number(value);
 export const mean = (values) => values.reduce((sum, each) => sum + each / values.length, 0);
 export const percent = (share) =>
   share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`;

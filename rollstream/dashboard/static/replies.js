@@ -1,53 +1,53 @@
-// A prompt and its replies as text, for rollouts and for held-out prompts alike.
+// A group's replies as cards, for rollouts and for held-out prompts alike.
 
+import { advantagesOf, advantageText, episode, turnCount, turnTable } from "./episode.js";
 import { button, el, marked, number, plural } from "./page.js";
-import { view } from "./view.js";
 
-/** A link to the image at its full size. */
-function picture(hash) {
-  const src = `api/image?${new URLSearchParams({ run: view.run ?? 0, hash })}`;
-  const image = Object.assign(el("img"), { src, alt: `Image ${hash.slice(0, 8)}` });
-  return Object.assign(el("a", image), { href: src, target: "_blank" });
+const hasFailed = (reply) => reply.completion == null;
+const isTryOf = (reply, other) =>
+  hasFailed(other) && !hasFailed(reply) && other.episode != null && other.episode === reply.episode;
+
+/**
+ * A card for each episode, with its failed tries in it. Tries that led to none have their own.
+ * `mean` is the reward to compare with, and `tokens(reply)` may give a body in place of the text.
+ */
+export function replyCards(replies, mean, wanted, tokens = () => null) {
+  const card = (reply) => {
+    if (hasFailed(reply)) return failureCard(reply, wanted);
+    const tries = replies.filter((other) => isTryOf(reply, other));
+    const coloured = tokens(reply);
+    return replyCard(reply, mean, [
+      tries.map((each, i) => failedTry(each, i, wanted)),
+      coloured ? [turnTable(reply), coloured] : episode(reply, wanted),
+    ]);
+  };
+  return replies.filter((other) => !replies.some((reply) => isTryOf(reply, other))).map(card);
 }
 
-export const pictures = (hashes) => hashes.length > 0 && el("div.pictures", hashes.map(picture));
-
-function toolCall({ name, arguments: named }, wanted) {
-  const argument = ([key, value]) =>
-    el("pre", el("span.muted", marked(key, wanted), ": "), marked(value, wanted));
-  return el("div.call", el("b", marked(name, wanted)), Object.entries(named).map(argument));
+function failureCard(reply, wanted) {
+  const title = reply.tokens == null ? "Failed" : `Failed try, ${plural(reply.tokens, "token")}`;
+  const whose = reply.episode != null && el("span.muted", `of episode ${reply.episode + 1}`);
+  return el(
+    "article.worse",
+    el("div.facts", el("b", title), whose),
+    el("pre", marked(reply.reason, wanted)),
+    episode(reply, wanted),
+  );
 }
 
-/** `wanted` is a text to mark. A turn that stands alone needs no role. */
-export function conversation(turns, wanted) {
-  return turns.map(({ role, text, reasoning, calls, images }) => [
-    (turns.length > 1 || !["user", "assistant"].includes(role)) && el("span.role", role),
-    reasoning && el("pre.muted", marked(reasoning, wanted)),
-    pictures(images),
-    text && el("pre", marked(text, wanted)),
-    calls.map((call) => toolCall(call, wanted)),
-  ]);
-}
-
-/** The answer has a box of its own, so that a long prompt cannot push it out of sight. */
-export function question(reply, wanted, prompt = conversation(reply.prompt_turns, wanted)) {
-  const box = (selector, title, body) =>
-    Object.assign(el(selector, el("span.role", title), body), { tabIndex: 0 });
-  const { answer, answer_text: text } = reply;
-  return [
-    box("div.context", "prompt", prompt),
-    answer != null && box("div.answer", "answer", el("pre", marked(text, wanted))),
-  ];
+function failedTry(reply, i, wanted) {
+  const title = `Try ${i + 1} failed after ${plural(reply.tokens, "token")}: `;
+  const body = reply.turns.length ? episode(reply, wanted) : "It had taken no turn.";
+  return el("details.try", el("summary", title, marked(reply.reason, wanted)), el("div", body));
 }
 
 /** It is edged by how its reward compares with `mean`. */
-export function replyCard(reply, mean, wanted, body = conversation(reply.turns, wanted)) {
-  if (reply.completion == null) {
-    const title = reply.tokens == null ? "Failed" : `Failed try, ${plural(reply.tokens, "token")}`;
-    return el("article.worse", el("b", title), el("pre", marked(reply.reason, wanted)), body);
-  }
+function replyCard(reply, mean, body) {
+  const [turns, advantages] = [turnCount(reply), new Set(advantagesOf(reply))];
   const parts = Object.entries(reply.rewards ?? {});
   const facts = [plural(reply.tokens, "token")];
+  if (turns > 1) facts.unshift(plural(turns, "turn"));
+  else if (reply.turn_agents) facts.unshift(reply.turn_agents[0]);
   if (reply.truncated) facts.push("truncated");
   if (parts.length > 1) facts.push(...parts.map(([name, value]) => `${name} ${number(value)}`));
   const by = reply.reward - mean;
@@ -57,13 +57,14 @@ export function replyCard(reply, mean, wanted, body = conversation(reply.turns, 
     target.textContent = isLarge ? "Shrink" : "Enlarge";
   };
   return el(
-    `article${side}`,
+    `article${side}${turns > 1 ? ".long" : ""}`,
     el(
       "div.facts",
       el("b", `Reward ${number(reply.reward)}`),
-      el("span.muted", facts.join(" · ")),
+      advantages.size === 1 && advantageText(...advantages),
       button("button.quiet", resize, "Enlarge"),
     ),
+    el("p.muted", facts.join(" · ")),
     body,
   );
 }

@@ -1,10 +1,11 @@
 // The list of groups, and the newest one beside the reward.
 
-import { openedPlace, openGroup, parsePlace, placeText } from "./group.js";
+import { parsePlace, placeText } from "./group.js";
 import { button, byId, count, el, fill, get, markCurrent, marked, mean, number } from "./page.js";
 import { offer, pill, prose, steerByArrows, styled } from "./page.js";
+import { blank } from "./messages.js";
 import { bestFirst } from "./replies.js";
-import { chosen, onView, setView, view } from "./view.js";
+import { chosen, noteView, onView, setView, view } from "./view.js";
 
 const PAGE = 30;
 const LATEST_REPLIES = 5;
@@ -13,10 +14,18 @@ const list = byId("groups");
 const FILTERS = [...form.elements].map((field) => field.name).filter(Boolean);
 
 let search;
-let saves;
+let statuses = [];
+/** The group that the page opened by itself. */
+let offered;
 
 const isFiltered = () => Object.keys(chosen(FILTERS)).length > 0;
-const showCurrent = () => markCurrent(list, (row) => row.dataset.place === openedPlace());
+const showCurrent = () => markCurrent(list, (row) => row.dataset.place === view.group);
+const status = () => statuses[view.run ?? 0];
+
+function offerFirst() {
+  if (!view.group && list.firstChild) noteView({ group: (offered = list.firstChild.dataset.place) });
+  showCurrent();
+}
 
 function rowOf(group) {
   const { rewards } = group;
@@ -47,9 +56,7 @@ async function extend(mine) {
       if (!mine.found) list.replaceChildren();
       list.append(...groups.map(rowOf));
       Object.assign(mine, { next, found: mine.found + groups.length });
-      if (!openedPlace() && groups.length) await openGroup(placeText(groups[0]));
-      if (mine !== search) return;
-      showCurrent();
+      offerFirst();
       if (next) fill("searched", `Searched back to step ${count(next.last)}.`);
     }
     const none = nothing(isFiltered() ? "No group matches." : "No rollouts yet.");
@@ -64,12 +71,13 @@ async function extend(mine) {
 }
 
 function nothing(reason) {
-  return saves === "off" ? prose("`run.save_rollouts` is off, so none are saved.") : reason;
+  const isOff = status()?.run.saves === "off";
+  return isOff ? prose("`run.save_rollouts` is off, so none are saved.") : reason;
 }
 
 function reload() {
   byId("newer").hidden = true;
-  search = { filters: chosen(FILTERS), next: {}, found: 0 };
+  search = { filters: chosen(FILTERS), next: {}, found: 0, revision: status()?.revision.rollouts };
   return extend(search);
 }
 
@@ -80,7 +88,6 @@ function searchAnew() {
   byId("results").scrollTop = 0;
   byId("more").hidden = true;
   fill("searched", "Searching…");
-  openGroup(view.group);
   return reload();
 }
 
@@ -90,17 +97,21 @@ function showFilters() {
 }
 
 async function showLatest() {
+  const { run } = view;
   const { groups } = await get("groups");
   const group = groups.find(({ outcome }) => outcome === "trained") ?? groups[0];
   const detail = group && (await get("group", parsePlace(placeText(group))).catch(() => null));
+  if (run !== view.run) return;
   if (!detail) return fill("latest", el("p.muted", nothing("No rollouts yet.")));
   const sorted = bestFirst(detail.replies.filter(({ outcome }) => outcome === group.outcome));
   const shown = Math.min(LATEST_REPLIES, sorted.length);
   const spread = (_, i) => sorted[Math.round((i * (sorted.length - 1)) / Math.max(1, shown - 1))];
   // Long replies begin alike, and the answer is at the end.
   const ends = (text) => (text.length > 100 ? [text.slice(0, 100) + "…", text.slice(-30)] : [text]);
+  const spans = (text) =>
+    text.trim() ? ends(text).map((end) => el("span", end)) : el("span.muted", blank(text));
   const line = ({ reward, completion, reason }) =>
-    el("div", el("b", number(reward)), ends(completion ?? reason).map((text) => el("span", text)));
+    el("div", el("b", number(reward)), spans(completion ?? reason));
   const answer = sorted[0].answer_text && ` · answer ${sorted[0].answer_text}`;
   fill(
     "latest",
@@ -111,21 +122,21 @@ async function showLatest() {
 }
 
 /** The list follows the run until the reader uses it. Then it only says that there is more. */
-export async function followRollouts(status) {
-  saves = status.run.saves;
-  const isUsed = view.group || isFiltered() || search?.found > PAGE;
+export async function followRollouts(latest) {
+  statuses = latest;
+  const hasGoneOn = search?.revision !== status().revision.rollouts;
+  const isUsed = view.group !== offered || isFiltered() || search?.found > PAGE;
   const stays = search?.found > 0 && (isUsed || byId("results").matches(":hover, :focus-within"));
-  byId("newer").hidden = !stays;
+  byId("newer").hidden = !(hasGoneOn && stays);
   const isBusy = byId("more").disabled && isFiltered();
+  const follows = hasGoneOn && !stays && !isBusy;
   const offerSources = (names) => offer(form.elements.source, names);
-  await Promise.all([showLatest(), get("sources").then(offerSources), stays || isBusy || reload()]);
+  await Promise.all([showLatest(), get("sources").then(offerSources), follows && reload()]);
 }
 
 form.onsubmit = (event) => {
   event.preventDefault();
-  // A field takes 1e2 as a step, and the server does not.
-  const valueOf = ({ type, value }) => (type === "number" && value ? Number(value) : value);
-  const filters = Object.fromEntries(FILTERS.map((name) => [name, valueOf(form.elements[name])]));
+  const filters = Object.fromEntries(FILTERS.map((name) => [name, form.elements[name].value]));
   const before = search;
   setView({ ...filters, group: "" });
   if (search === before) searchAnew();
@@ -137,9 +148,6 @@ byId("newer").onclick = () => {
   reload();
 };
 onView(["run", ...FILTERS], searchAnew);
-onView(["group"], async () => {
-  if (!view.group) await openGroup(list.firstChild?.dataset.place);
-  showCurrent();
-});
+onView(["group"], offerFirst);
 steerByArrows(list);
 showFilters();

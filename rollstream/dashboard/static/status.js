@@ -18,19 +18,33 @@ function lacksServer({ state, servers, processes, step }) {
   return isLive && step > 0 && processes.length > 0 && !servers.some(serves);
 }
 
-export function stateOf(status) {
-  return status.ending?.kind ?? (lacksServer(status) ? "no server" : status.state);
+function stateOf(status) {
+  if (status.ending) return status.ending.kind;
+  if (status.is_stopping && status.state === "running") return "stopping";
+  if (status.state === "stopped" && !status.run.has_started) return "not started";
+  return lacksServer(status) ? "no server" : status.state;
 }
 
-function showState(state) {
-  byId("state").textContent = byId("state").dataset.kind = state;
+/** A run that goes on with a warning is not green. */
+export function statePill(status) {
+  const node = pill(stateOf(status));
+  if (node.dataset.kind === "running" && status.warnings.length) node.dataset.kind = "warned";
+  return node;
+}
+
+function showState({ textContent, dataset }) {
+  byId("state").textContent = textContent;
+  byId("state").dataset.kind = dataset.kind;
 }
 
 export function showGone(error) {
-  showState("out of date");
+  showState(pill("out of date"));
   document.body.classList.add("stale");
   fill("warnings", el("li", `This page is out of date. ${error.message}`));
 }
+
+export const describeOrigin = (origin) =>
+  origin && `branch ${origin.name ? `of ${origin.name} ` : ""}from step ${count(origin.step)}`;
 
 export function showStatus(status) {
   const { run, step, ending } = status;
@@ -38,10 +52,10 @@ export function showStatus(status) {
   document.title = `${run.name} · ${ending?.kind ?? `step ${step}`} · Rollstream`;
   document.body.classList.remove("stale");
   fill("name", run.name);
-  fill("model", run.model);
+  fill("model", run.model, run.origin && ` · ${describeOrigin(run.origin)}`);
   fill("step", `Step ${count(step)}${run.steps ? ` of ${count(run.steps)}` : ""}`);
   Object.assign(byId("progress"), { hidden: !run.steps, max: run.steps ?? 1, value: step });
-  showState(state);
+  showState(statePill(status));
   showEnding(ending);
   const warnings = status.warnings.filter((text) => !text.startsWith("The run ended with"));
   if (state === "no server") warnings.unshift(NO_SERVER);

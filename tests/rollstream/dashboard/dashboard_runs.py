@@ -3,14 +3,21 @@
 import json
 import time
 from array import array
+from contextlib import asynccontextmanager
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rollstream.common.config_files import load_config
+from rollstream.common.config_files import load_config, to_toml
+from rollstream.dashboard import serving
 from rollstream.pipeline.log import GroupBatch
 from rollstream.schemas.messages import Group, Row, Segment, Trajectory
+from rollstream.state.checkpoints import Checkpoint, Checkpoints
+from rollstream.state.folder import ensure_id
 from rollstream.state.jsonl import append_lines
 from rollstream.state.records import Records, rollout_lines, summarise
+from tests.support.browser import visit
+
+HOSTILE = '</pre><img src=x onerror="window.hit=1"><script>window.hit=1</script>&amp;'
 
 
 def byte_tokenizer():
@@ -82,6 +89,27 @@ class Folder:
         line = {"step": step, "time": time.time(), **METRICS, **summarise(batch, {})}
         append_lines(records.run.metrics, [line | metrics])
 
+    def steps(self, steps, **metrics):
+        """Metrics alone. A function gives each step's value."""
+        lines = (
+            {"step": step}
+            | METRICS
+            | {k: v(step) if callable(v) else v for k, v in metrics.items()}
+            for step in steps
+        )
+        self.append("metrics.jsonl", *lines)
+
+    def save_config(self, config=None):
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.config.run_folder.config.write_text(to_toml(config or self.config))
+
+    def checkpoint(self, step, **fields):
+        run, model = self.config.run_folder, {"path": self.config.model.path}
+        self.append("history.jsonl")
+        made = Checkpoint(run_id=ensure_id(run), step=step, settings={"model": model}, **fields)
+        Checkpoints(run).commit(made, keep=1)
+        return made
+
     def evaluation(self, step, versions, *groups, **figures):
         lines = (line for each in groups for line in rollout_lines("held_out", each, step, "text"))
         self.append("eval.jsonl", {"step": step, "versions": versions, "failed": 0} | figures)
@@ -91,3 +119,18 @@ class Folder:
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / name).open("a") as file:
             file.writelines(json.dumps({"time": time.time()} | line) + "\n" for line in lines)
+
+
+@asynccontextmanager
+async def opened(browser, *folders, **options):
+    async with (
+        serving([each.config for each in folders]) as url,
+        visit(browser, url, **options) as page,
+    ):
+        yield page
+
+
+async def polled(page):
+    """Waits until the page has asked for the status three times, and so has had time to act."""
+    for _ in range(3):
+        await page.wait_for_event("response", lambda each: "/api/comparison" in each.url)

@@ -12,7 +12,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from rollstream.common.config_files import to_toml
-from rollstream.dashboard import config_at, curves, serving
+from rollstream.dashboard import config_at, curves, replies, serving, table
 from rollstream.dashboard import search as searching
 from rollstream.dashboard.search import Search
 from rollstream.pipeline.registry import Registry
@@ -32,7 +32,7 @@ def folder(tmp_path):
 
 @asynccontextmanager
 async def visiting(folder):
-    async with serving(folder.config) as url, aiohttp.ClientSession(url) as session:
+    async with serving([folder.config]) as url, aiohttp.ClientSession(url) as session:
         yield session
 
 
@@ -154,11 +154,11 @@ async def test_only_the_page_s_own_files_are_served(folder):
 async def test_slow_disk_does_not_hold_up_the_event_loop(folder, monkeypatch):
     entered, release = threading.Event(), threading.Event()
 
-    def slow(table):
+    def slow(_):
         entered.set()
         assert release.wait(60)
 
-    monkeypatch.setattr(curves.Table, "update", slow)
+    monkeypatch.setattr(curves.Curves, "_update", slow)
     async with visiting(folder) as session:
         series = asyncio.create_task(api(session, "series"))
         await asyncio.to_thread(entered.wait)
@@ -176,7 +176,7 @@ async def test_long_run_is_thinned_but_keeps_its_spikes_and_zooms_to_single_step
         whole = (await api(session, "series"))["train"]
         close = (await api(session, "series", first=1233, last=1235))["train"]
     gap = whole["series"]["gap"]
-    assert len(whole["steps"]) <= curves.POINTS
+    assert len(whole["steps"]) <= table.POINTS
     spike = gap["high"].index(9)
     assert 0 <= 1234 - whole["steps"][spike] < whole["width"]
     assert gap["mean"][spike] == pytest.approx(1 + 8 / whole["width"])
@@ -255,6 +255,26 @@ async def test_cursor_gives_every_group_once_and_whole(folder, monkeypatch, scan
     assert requests > 1
 
 
+@pytest.mark.parametrize("tail_bytes", [1, 700, replies.TAIL_BYTES])
+async def test_an_unfilled_batch_is_listed_from_its_end_as_it_grows(
+    folder, monkeypatch, tail_bytes
+):
+    monkeypatch.setattr(replies, "TAIL_BYTES", tail_bytes)
+    monkeypatch.setattr(searching, "PAGE", 4)
+    folder.step(1)
+    records, finder = (
+        Records(folder.config.run_folder),
+        searching.Rollouts(folder.config.run_folder),
+    )
+    for i in range(20):
+        records.write_pending("filtered", group(f"{i}", [0] * (1 + i % 5)), 2, "text")
+    first = finder.find(Search())
+    records.write_pending("filtered", group("later"), 2, "text")
+    found = first["groups"] + every_match(finder, first["next"])
+    expected = [(f"{i}", 1 + i % 5) for i in reversed(range(20))] + [("task-1", 2)]
+    assert [(each["task_id"], len(each["rewards"])) for each in found] == expected
+
+
 async def test_group_of_a_rewritten_step_is_not_mistaken_for_another(folder):
     folder.step(1, ("trained", group("a")), ("trained", group("b")))
     async with visiting(folder) as session:
@@ -277,8 +297,8 @@ async def test_token_texts_keep_a_character_whole_and_fall_back_to_ids(folder, t
     assert len(detail["replies"][0]["token_ids"]) == 6
 
 
-def every_match(finder, **asked):
-    found, cursor = [], {}
+def every_match(finder, cursor=None, **asked):
+    found, cursor = [], cursor or {}
     while cursor is not None:
         page = finder.find(Search(**asked | cursor))
         found, cursor = found + page["groups"], page["next"]
@@ -296,14 +316,14 @@ def test_the_index_finds_what_reading_finds_also_after_a_resume(folder, monkeypa
     monkeypatch.setattr(searching, "INDEX_BYTES", 1)
     monkeypatch.setattr(searching, "PAGE", 4)
     monkeypatch.setattr(searching, "HITS_AT_ONCE", 3)
-    run, chance, replies = folder.config.run_folder, random.Random(0), []
+    run, chance, texts = folder.config.run_folder, random.Random(0), []
 
     def text(most):
         return "".join(chance.choices('abß É"*\n\t\v\u2003\0\x01😀', k=chance.randint(1, most)))
 
     def said():
-        replies.append(text(20))
-        return replies[-1]
+        texts.append(text(20))
+        return texts[-1]
 
     def train(steps):
         for step in steps:
@@ -321,7 +341,7 @@ def test_the_index_finds_what_reading_finds_also_after_a_resume(folder, monkeypa
         for _ in range(120):
             asked = {key: chance.choice(each) for key, each in choices.items()}
             asked = {key: each for key, each in asked.items() if chance.random() < 0.2}
-            quoted = chance.choice(replies)[chance.randrange(4) :][: chance.randint(1, 20)]
+            quoted = chance.choice(texts)[chance.randrange(4) :][: chance.randint(1, 20)]
             asked["text"] = chance.choice([text(2), text(4).upper(), quoted, quoted, ""])
             expected = every_match(searching.Rollouts(run), **asked)
             assert every_match(finder, **asked) == expected, asked
@@ -381,11 +401,11 @@ async def test_groups_show_before_their_batch_fills_and_are_recorded_once(folder
             for each in entries[1:]:
                 Records(run).write_pending(*each, 1, "text")
             early, _ = await search(session)
-            assert [(e["task_id"], e["reason"]) for e in early] == [("b", "raised"), ("c", "")]
+            assert [(e["task_id"], e["reason"]) for e in early] == [("c", ""), ("b", "raised")]
         assert await api(session, "sources") == ["broken", "sums"]
         folder.step(1, *entries)
         assert [each["task_id"] for each in (await search(session))[0]] == ["a", "b", "c"]
-        moved = await api(session, "group", **place_of(early[1]))
+        moved = await api(session, "group", **place_of(early[0]))
     assert [each["task_id"] for each in moved["replies"]] == ["c", "c"]
     assert list(run.rollouts.iterdir()) == [run.rollouts_of(1)]
 
@@ -440,7 +460,7 @@ async def test_another_reward_or_held_out_set_is_another_curve(folder):
         folder.append("metrics.jsonl", line)
         folder.append("eval.jsonl", line | {"comparable_since": 4 * (step == 4)})
     async with visiting(folder) as session:
-        train, held_out = (await api(session, "series")).values()
+        train, held_out = map((await api(session, "series")).get, ("train", "eval"))
         zoomed = (await api(session, "series", last=2))["train"]
 
     def curves_of(table, name):

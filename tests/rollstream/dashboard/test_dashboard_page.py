@@ -2,15 +2,13 @@
 
 import shlex
 from argparse import Namespace
-from contextlib import asynccontextmanager
 
 import pytest
-import pytest_asyncio
 from playwright.async_api import expect
 
 from rollstream import commands
 from rollstream.common.config_files import to_toml
-from rollstream.dashboard import run, serving
+from rollstream.dashboard import run
 from rollstream.pipeline.registry import Registry
 from rollstream.pipeline.steering import Steering
 from rollstream.pipeline.store import connect
@@ -24,28 +22,20 @@ from rollstream.schemas.messages import (
     Trajectory,
     Weights,
 )
-from tests.rollstream.dashboard.dashboard_runs import METRICS, Folder, group, tool_episode
-from tests.support.browser import address_of, chromium, visit
+from tests.rollstream.dashboard.dashboard_runs import (
+    HOSTILE,
+    METRICS,
+    Folder,
+    group,
+    opened,
+    tool_episode,
+)
+from tests.support.browser import address_of, visit
 from tests.support.manual import shown
 from tests.support.queues import Queue
 from tests.support.runs import ROLLSTREAM
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.long]
-
-HOSTILE = '</pre><img src=x onerror="window.hit=1"><script>window.hit=1</script>&amp;'
-
-
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def browser():
-    async with chromium() as launched:
-        yield launched
-
-
-@asynccontextmanager
-async def opened(browser, *folders, may_end=False):
-    configs = [each.config for each in folders]
-    async with serving(configs) as url, visit(browser, url, may_end=may_end) as page:
-        yield page
 
 
 async def test_page_follows_a_run_from_before_its_first_step(browser, tmp_path):
@@ -154,7 +144,8 @@ async def test_a_failed_try_stands_last_in_its_group_with_its_transcript(browser
         titles = ["Reward -1", "Reward -2", "Failed try, 5 tokens"]
         await expect(page.locator("article b")).to_have_text(titles)
         await expect(page.locator("article.better")).to_have_count(1)
-        await expect(page.locator("article .role")).to_have_text(["assistant", "inserted"])
+        roles = ["assistant", "inserted by the workflow, not written by the model"]
+        await expect(page.locator("article .role")).to_have_text(roles)
         await expect(page.locator("#latest span")).to_have_text(["two", "two"])
 
 
