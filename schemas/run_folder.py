@@ -4,7 +4,7 @@
   settings, a checksum of itself, of each other file and of the base model, and for SFT one of the
   data. Also the tensors in torch's distributed format, of which step 0 has none, and a file that
   starts with the history so far. All but the latest checkpoints share that file through hard links.
-  The latest `state.json` lists the *spare* ones, which any run that lacks room may remove
+  The latest `state.json` lists the *spare* ones, which go when the disk lacks room
   (`rollstream/state/room.py`).
 - `metrics.jsonl`, `eval.jsonl`, `rollouts/`: the records of each step.
 - `rollouts/images/`: each image that a saved rollout or held-out reply shows, named by its hash.

@@ -5,10 +5,10 @@ from typing import Annotated, Literal, Self
 from msgspec import Meta, Struct
 
 from rollstream.rollout.protocol import INVALID_LOGPROB, VersionSpan
+from rollstream.schemas.messages import TokenId
 
 PauseMode = Literal["abort", "wait", "keep"]
 FinishReason = Literal["stop", "length", "abort"]
-TokenId = Annotated[int, Meta(ge=0)]
 
 # Sampling fields that are not implemented, each with the value at which it does nothing.
 NEUTRAL = {

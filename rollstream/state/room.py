@@ -2,14 +2,13 @@
 
 A checkpoint is *spare* if it stays only so that the user can go back to it. The latest ones, the
 best ones and those of `learner.keep_every` never are, nor any under `learner.keep_checkpoints`.
+A run removes only its own.
 """
 
 import errno
-import logging
-import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import RestartError
@@ -19,8 +18,6 @@ from rollstream.state.checkpoints import LATEST_KEPT, Checkpoints
 SPARE_SHARE = 0.25
 """Of the room that a run's spare checkpoints could have, the share that they may take."""
 ROOM_FOR_RECORDS = 2**30
-
-log = logging.getLogger(__name__)
 
 
 def room_to_leave(checkpoint_bytes: int) -> int:
@@ -51,24 +48,15 @@ def shortage(config: Config, checkpoint_bytes: int) -> str:
 
 
 def make_room(run: RunFolder, checkpoint_bytes: int = 0) -> None:
-    """Thins the spare checkpoints to their share. If room is still short, other runs' go too.
+    """Thins the spare checkpoints to their share.
 
     `checkpoint_bytes` is the size of the next checkpoint, for a run that has none to go by.
     """
     ours = Checkpoints(run)
     size = max([checkpoint_bytes, *map(ours.bytes_in, ours.complete()[-1:])])
     needed = room_to_leave(size) - ours.bytes_being_written()
-
-    def surplus() -> int:
-        return shutil.disk_usage(run.root).free - needed
-
-    ours.thin(SPARE_SHARE * (surplus() + ours.spare_bytes()))
-    if surplus() < 0:
-        # A run that is not live cannot give way by itself.
-        for theirs in _neighbours(run):
-            _take_from(theirs, theirs.spare_bytes() + surplus())
-            if surplus() >= 0:
-                break
+    surplus = shutil.disk_usage(run.root).free - needed
+    ours.thin(SPARE_SHARE * (surplus + ours.spare_bytes()))
 
 
 @contextmanager
@@ -84,31 +72,9 @@ def giving_way(run: RunFolder) -> Iterator[None]:
             raise
         ours = Checkpoints(run)
         half = ours.spare_bytes() // 2
-        if ours.thin(half):
-            if error.errno == errno.EDQUOT:
-                # The disk still looks roomy, so they would grow back.
-                ours.limit_spare_bytes(half)
-        elif not any(_take_from(each, each.spare_bytes() // 2) for each in _neighbours(run)):
+        if not ours.thin(half):
             raise
+        if error.errno == errno.EDQUOT:
+            # The disk still looks roomy, so they would grow back.
+            ours.limit_spare_bytes(half)
         raise RestartError(f"{error.strerror}. Older checkpoints have made room.") from None
-
-
-def _neighbours(run: RunFolder) -> list[Checkpoints]:
-    """This user's other runs in the same folder and on the same disk, the most spare first."""
-    found, place = {}, (run.root.stat().st_dev, os.getuid())
-    for root in run.root.parent.glob("*"):
-        theirs = Checkpoints(RunFolder(root))
-        with suppress(OSError):
-            folder = theirs.folder.stat()
-            if (folder.st_dev, folder.st_uid) == place and not root.samefile(run.root):
-                found[theirs] = theirs.spare_bytes()
-    return sorted(filter(found.get, found), key=found.__getitem__, reverse=True)
-
-
-def _take_from(theirs: Checkpoints, bytes_to_leave: int) -> bool:
-    removed = []
-    with suppress(OSError):
-        removed = theirs.thin(bytes_to_leave)
-    for step in removed:
-        log.warning("The disk is nearly full, so %s is removed.", theirs.run.checkpoint(step))
-    return bool(removed)

@@ -95,8 +95,8 @@ async def test_runs_on_one_disk_keep_to_their_share_and_never_lack_room(disk, se
     disk.size, had_spare = 6 * least, False
     for _ in range(60):
         run = rng.choice(runs)
-        # Other programs take any of the room that the runs could do without.
-        disk.others = min(rng.randint(0, disk.size - least), disk.others + disk.free())
+        # Other programs take any of the room that this run could do without.
+        disk.others = rng.randint(0, max(0, disk.size - disk.used() - run.size))
         disk.others *= rng.random() < 0.2
         kept = await run.reach(run.progress.now.step + 25)
         spare = (len(kept) - 3) * run.size
@@ -116,20 +116,17 @@ async def test_a_number_that_the_user_set_is_all_that_is_kept(disk):
     assert await Trained(disk, keep_checkpoints=2).reach(*range(1, 9)) == [7, 8]
 
 
-async def test_a_finished_run_gives_up_only_its_spare_checkpoints_to_a_new_one(disk, caplog):
-    finished, explicit = Trained(disk, "a", keep_every=3), Trained(disk, "b", keep_checkpoints=4)
-    assert {1, 2} & set(await finished.reach(*range(1, 6))) == {1, 2}
-    await finished.reach(6, 7)
-    await explicit.reach(*range(1, 8))
-    new = Trained(disk, "c", size=2 * GIB)
-    disk.size = disk.used() + GIB + GIB // 2
-    with reading(finished.saved.run.checkpoint(5)):
-        assert await new.reach(1) == [0, 1]
-    assert finished.saved.steps() == [0, 3, 5, 6, 7] and explicit.saved.steps() == [4, 5, 6, 7]
-    assert "a/checkpoints/step-000004 is removed" in caplog.text
+async def test_a_full_disk_takes_only_the_runs_own_spare_checkpoints(disk):
+    other, run = Trained(disk, "a"), Trained(disk, "b", keep_every=3)
+    of_other = await other.reach(*range(1, 6))
+    assert {1, 2} <= set(of_other) and {4, 5} <= set(await run.reach(*range(1, 8)))
+    disk.size = disk.used()
+    with reading(run.saved.run.checkpoint(5)):
+        assert await run.reach(8) == [0, 3, 5, 6, 7, 8]
+    disk.size = disk.used()
     with pytest.raises(RollstreamError, match="The disk may be full"):
-        await new.reach(2, 3)
-    assert finished.saved.steps() == [0, 3, 6, 7]
+        await Trained(disk, "c").reach(1)
+    assert other.saved.steps() == of_other
 
 
 async def test_a_quota_costs_one_restart(disk):
