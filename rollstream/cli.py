@@ -122,6 +122,8 @@ def parser() -> argparse.ArgumentParser:
     flag(requeue, "--dry-run", "list the failed tasks with their reasons")
     score = command("score", "try the reward on rows that have a `completion`")
     score.add_argument("file", metavar="FILE")
+    rescore = command("rescore", "score the run's saved replies anew, and say where to go back to")
+    flag(rescore, "--json", "print one JSON object")
 
     dashboard = command("dashboard", "serve a web page about live or finished runs")
     dashboard.add_argument(

@@ -15,7 +15,7 @@ from rollstream.check import check_config
 from rollstream.common.config_files import as_run_name, load_config, load_record
 from rollstream.common.model_files import with_context_length
 from rollstream.common.tuning import collect_less_often
-from rollstream.control import exporting
+from rollstream.control import exporting, rescoring, rewinding
 from rollstream.control.offline_eval import evaluate_model
 from rollstream.control.scoring import score_lines
 from rollstream.control.sft import sft as train_supervised
@@ -307,6 +307,18 @@ async def score(config: Config, arguments: Namespace) -> int:
         return await score_lines(config, source)
 
 
+async def rescore(config: Config, arguments: Namespace) -> int:
+    found = await rescoring.rescore(config)
+    found = rewinding.with_way_back(found, config, arguments.config, arguments.set)
+    rewinding.save(found, config)
+    if arguments.json:
+        print_json(found)
+    else:
+        # `say` would mask parts of the command.
+        print(rewinding.report(found))
+    return 1 if found.errors else 0
+
+
 def _from_here(sources: list[str]) -> list[str]:
     """Paths on the command line are relative to where it is typed, unlike those in a config."""
     return DataConfig(train=sources).relative_to(Path.cwd()).train
@@ -326,6 +338,7 @@ COMMANDS: dict[str, Callable[[Config, Namespace], Awaitable[int | None]]] = {
     "audit": audit,
     "requeue": requeue,
     "score": score,
+    "rescore": rescore,
     "dashboard": dashboard,
     "eval": evaluate,
     "sft": sft,

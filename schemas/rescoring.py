@@ -48,6 +48,8 @@ class Rescoring(Struct):
     """The folder of the last checkpoint before that step."""
     command: str | None = None
     """The command that trains the new reward from there."""
+    origin: str | None = None
+    """If this is a branch whose rewards differ from its first step: the run that it began in."""
     most_changed: list[ChangedReply] = []
     live_rewards: dict[str, int] = {}
     """By source, how many replies keep the reward that their workflow gave them."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,8 +87,12 @@ def to_row(
     try:
         # A saved rollout is what the model saw, so no column setting or template applies.
         if keep_reply and (saved := SavedReply.of(record)):
-            shown = saved_images(hashes_in(saved.messages or saved.prompt), images, folder)
-            return Row(saved.prompt, saved.answer, dict(record), source, images=shown or UNSET)
+            hashes = hashes_in(saved.messages or saved.prompt)
+            hashes += [name for each in saved.raw_sequences for name in each.images]
+            shown, line = saved_images(hashes, images, folder), dict(record)
+            if "columns" not in line:
+                line["columns"] = with_long_row(saved, folder).columns
+            return Row(saved.prompt, saved.answer, line, source, images=shown or UNSET)
         text, found = take_images(record, config.prompt_column, images, folder)
         padded = plain(text, config.max_row_mib)
         values = unpadded(padded, record.shape) if isinstance(record, TableRecord) else padded
@@ -118,6 +123,18 @@ def to_row(
         row.digest = digest_of(row)
         row.prompt = [*system, *as_messages(row.prompt)]
     return row
+
+
+def with_long_row(saved: SavedReply, folder: Path) -> SavedReply:
+    """A line in `folder` with its whole answer and columns, if their file is there to be read."""
+    if not saved.long_row:
+        return saved
+    for place in (folder / "rows", folder.absolute().parent / "rollouts" / "rows"):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            whole = json.loads((place / f"{saved.long_row}.json").read_bytes())
+            columns = whole["columns"] | (saved.columns or {})
+            return replace(saved, answer=whole["answer"], columns=columns)
+    return saved
 
 
 def from_columns(

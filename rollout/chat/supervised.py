@@ -26,6 +26,7 @@ from rollstream.schemas.messages import (
     REPLY_COLUMNS,
     Media,
     Message,
+    RawSequence,
     Row,
     Segment,
     Tools,
@@ -41,6 +42,10 @@ CharacterRange = tuple[int, int]
 
 class NothingToLearn(InputError):
     """A row with no reply, or with none that counts."""
+
+
+class BelowMinReward(NothingToLearn):
+    """A saved rollout that `data.min_reward` leaves out."""
 
 
 def as_segment(token_ids: list[int], mask: list[bool]) -> Segment:
@@ -96,20 +101,18 @@ def supervised_examples(
     yield _encode(chat, whole, spans)
 
 
-def _conversations_in(row: Row) -> list[Row]:
-    """The row itself, or for a saved rollout a row for each history that its turns saw."""
-    if not (saved := SavedReply.of(row.extra)):
-        return [row]
-    if saved.outcome == "failed":
-        raise NothingToLearn("it is the record of a failed task or try.")
-    rows = [
-        replace(row, prompt=messages, extra=row.extra | ({"tools": tools} if tools else {}))
-        for messages, tools in saved.conversations()
-        if any(map(_is_trained, messages[1:]))
-    ]
-    if not rows:
-        raise NothingToLearn("it has no turn of the model's to train.")
-    return rows
+def _conversations_in(saved: SavedReply, row: Row, left_out: set[int]) -> Iterator[Row]:
+    """A row for each history that the saved rollout's turns saw."""
+    columns = saved.columns or {}
+    for messages, tools in saved.conversations(left_out):
+        # A workflow decides which tools each turn is offered, whatever the row has.
+        extra = columns | ({"tools": tools} if saved.contexts else {})
+        if messages[:-1] == [{"role": "user", "content": saved.prompt}]:
+            # The prompt stays text, which is all that a model without a chat template takes.
+            extra = {k: v for k, v in extra.items() if k.strip().lower() not in REPLY_COLUMNS}
+            yield replace(row, extra=extra | {"completion": messages[-1:]})
+        elif any(map(_is_trained, messages[1:])):
+            yield replace(row, prompt=messages, extra=extra)
 
 
 def trained_conversation(row: Row) -> list[Message]:
@@ -252,23 +255,60 @@ def _encode(chat: Chat, text: str, spans: list[CharacterRange]) -> tuple[list[in
 class SftExampleBuilder:
     """Turns a row into the segments that SFT trains on, with its images."""
 
-    def __init__(self, model: ModelConfig, *, adds_eos: bool = True) -> None:
-        self._model, self._chat = model, Chat(model)
+    def __init__(
+        self, model: ModelConfig, min_reward: float | None = None, *, adds_eos: bool = True
+    ) -> None:
+        self._model, self._chat, self._min_reward = model, Chat(model), min_reward
         # A template that the user wrote is trained as it is written.
         self._adds_eos = adds_eos and not model.chat_template
 
     def of(self, row: Row, where: str) -> list[Segment]:
         """The row's examples. `where` names the row at the start of any InputError."""
         try:
-            examples = [each for part in _conversations_in(row) for each in self._examples(part)]
+            saved = SavedReply.of(row.extra)
+            examples = self._of_rollout(saved, row) if saved else self._examples(row)
         except NothingToLearn as error:
-            raise NothingToLearn(f"{where}: {error}") from None
+            raise type(error)(f"{where}: {error}") from None
         except (InputError, TaskError, ValueError) as error:
             raise InputError(f"{where}: {error}") from None
         longest, most = max(len(each.token_ids) // 4 for each in examples), self._model.max_length
         if most and longest > most:
             raise InputError(f"{where}: it has {longest} tokens, past model.max_length = {most}.")
         return examples
+
+    def _of_rollout(self, saved: SavedReply, row: Row) -> list[Segment]:
+        if saved.outcome == "failed":
+            raise NothingToLearn("it is the record of a failed task or try.")
+        least = self._min_reward
+        left_out = set() if least is None else saved.turns_below(least)
+        parts = _conversations_in(saved, row, left_out)
+        examples = [each for part in parts for each in self._examples(part)]
+        for sequence in saved.raw_sequences:
+            if any(end > start and turn not in left_out for turn, start, end in sequence.replies):
+                examples.append(self._of_ids(sequence, saved, row, left_out))
+        if not examples and left_out:
+            raise BelowMinReward(f"its reward is below data.min_reward = {least:g}.")
+        if not examples:
+            raise NothingToLearn("it has no turn of the model's to train.")
+        return examples
+
+    def _of_ids(
+        self, sequence: RawSequence, saved: SavedReply, row: Row, left_out: set[int]
+    ) -> Segment:
+        """Turns whose context the workflow gave as ids are trained as those ids."""
+        token_ids, mask = sequence.token_ids, [False] * len(sequence.token_ids)
+        for turn, start, end in sequence.replies:
+            in_reasoning = self._chat.opens_reasoning(token_ids[:start])
+            written = saved.messages[saved.contexts[turn].added[-1]].get("content")
+            # A stop string may have cut the text short.
+            if not self._chat.decode(token_ids[start:end], in_reasoning).startswith(str(written)):
+                raise InputError(
+                    f"its turn {turn + 1} was sampled after token ids, and model.path's tokenizer "
+                    "reads them as another text. Train a model with the run's tokenizer on it."
+                )
+            mask[start:end] = [turn not in left_out] * (end - start)
+        shown = [Image(each, (row.images or {})[each]) for each in sequence.images]
+        return self._segment(token_ids, mask, shown)
 
     def _examples(self, row: Row) -> list[Segment]:
         made = list(supervised_examples(self._chat, row, adds_eos=self._adds_eos))

@@ -8,6 +8,7 @@ from typing import Any
 from rollstream.common.user_code import finite_reward
 from rollstream.schemas.errors import TaskError
 from rollstream.schemas.messages import Trajectory, TurnRecord
+from rollstream.schemas.saved_reply import SavedReply
 
 # Its name among a trajectory's `rewards`.
 OWN_REWARD = "workflow"
@@ -67,7 +68,7 @@ def lowest_rewarded(rewarded: list[Trajectory]) -> list[Trajectory]:
     return lowest
 
 
-def has_own_reward(made: Trajectory) -> bool:
+def has_own_reward(made: Trajectory | SavedReply) -> bool:
     return bool(made.agent_rewards) or made.rewards.keys() == {OWN_REWARD}
 
 

@@ -1,5 +1,6 @@
 """What a log entry may hold, so that no value from user code or data can stop its readers."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -94,6 +95,10 @@ def empty_group(task_id: str, row: Row) -> Group:
 def answer_and_columns(row: Row) -> bytes:
     """What a file in rollouts/rows/ holds."""
     return _row_json({"answer": row.answer, "columns": row.extra})
+
+
+def is_abridged(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.search(r"… \([\d,]+ bytes in all\)\Z", value[-40:]))
 
 
 def _abridged(value: Any) -> Any:

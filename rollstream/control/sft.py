@@ -27,7 +27,7 @@ from rollstream.pipeline.commands import (
 )
 from rollstream.pipeline.sources import image_settings, read_rows
 from rollstream.processes.process import Stop, background, on_ctrl_c
-from rollstream.rollout.chat.supervised import NothingToLearn, SftExampleBuilder
+from rollstream.rollout.chat.supervised import BelowMinReward, NothingToLearn, SftExampleBuilder
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.messages import Row, Segment
@@ -93,7 +93,7 @@ def _rows(config: Config) -> Iterator[Row]:
 
 def _conversations(config: Config) -> list[Conversation]:
     """Every epoch's conversations, in the order in which they are trained."""
-    conversations = _read(config, SftExampleBuilder(config.model))
+    conversations = _read(config, SftExampleBuilder(config.model, config.data.min_reward))
     saved = Checkpoints(config.run_folder).latest()
     if saved and saved.step and saved.data_checksum != _checksum(conversations[: saved.trained]):
         # A run that began under release 0.1.0 goes on with that release's examples.
@@ -102,13 +102,15 @@ def _conversations(config: Config) -> list[Conversation]:
 
 
 def _read(config: Config, examples: SftExampleBuilder) -> list[Conversation]:
-    rows, conversations = Counter[str](), []
+    rows, conversations, rejected = Counter[str](), [], 0
     left_out = defaultdict[str, list[str]](list)
     for row in tqdm(_rows(config), "Reading", delay=1, disable=None):
         rows[row.source] += 1
         where = f"{row.source}, conversation {rows[row.source]}"
         try:
             conversations.append(examples.of(row, where))
+        except BelowMinReward:
+            rejected += 1
         except NothingToLearn as error:
             # Published sets have a few, as Alpaca has its empty outputs.
             left_out[row.source].append(str(error))
@@ -116,6 +118,10 @@ def _read(config: Config, examples: SftExampleBuilder) -> list[Conversation]:
         if len(reasons) == rows[source]:
             raise InputError(reasons[0])
         log.warning("Left out %d of %d rows. The first: %s", len(reasons), rows[source], reasons[0])
+    if rejected and not conversations:
+        raise InputError(f"No saved rollout reaches data.min_reward = {config.data.min_reward:g}.")
+    if config.data.min_reward is not None:
+        log.info("data.min_reward leaves out %d of %d rows.", rejected, rows.total())
     shuffler, ordered = random.Random(config.run.seed), []
     for _ in range(config.data.epochs):
         if config.data.shuffle:

@@ -13,6 +13,7 @@ from rollstream.schemas.config.section import (
     ALL_COMMANDS,
     NOT_TINKER,
     RL_ONLY,
+    SFT_ONLY,
     Count,
     Fraction,
     IdleWhile,
@@ -69,6 +70,8 @@ class DataConfig(Section, frozen=True):
     """The first message of every prompt, in place of a row's own system message."""
     prompt_template: str = ""
     """The user's message, with `{column}` filled in from the row. LaTeX braces stay as they are."""
+    min_reward: Annotated[Annotated[float, Meta(ge=-1e15, le=1e15)] | None, SFT_ONLY] = None
+    """`sft` leaves out the saved rollouts, or their agents, whose reward is lower."""
     max_row_mib: Annotated[int, Meta(ge=1, le=256)] = MAX_ROW_MIB
     """The largest row, as JSON."""
 

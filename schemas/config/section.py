@@ -38,6 +38,7 @@ class IdleWhile:
 
 
 RL_ONLY = IgnoredBy(("sft", "tinker"))
+SFT_ONLY = IgnoredBy(("train", "tinker"))
 NOT_TINKER = IgnoredBy(("tinker",))
 ALL_COMMANDS = IgnoredBy(())
 

@@ -94,6 +94,10 @@ class ChildLost(Exception):
     """The child ended for a reason that may not be this group's."""
 
 
+class RewardTimeout(TaskError):
+    """A call took longer than `reward.timeout`."""
+
+
 class RewardProcess(asyncio.Protocol):
     """The pool's handle on one child, which loads the given parts. Calls wait until it has."""
 
@@ -152,7 +156,7 @@ class RewardProcess(asyncio.Protocol):
             if answer.is_fatal:
                 raise InputError(answer.error)
             if answer.error:
-                raise TaskError(answer.error)
+                raise (RewardTimeout if answer.timed_out else TaskError)(answer.error)
             stats.add(answer.stats)
             return answer.values
         except asyncio.CancelledError:
@@ -221,7 +225,7 @@ class RewardProcess(asyncio.Protocol):
         reason = f"{self._running()} timed out after {limit:g} s (reward.timeout)"
         # Any of the groups that share a process may be the one that blocks it.
         blameless = self.retired or len(self._pending) > 1
-        return ChildLost(reason) if blameless else TaskError(f"{reason}.")
+        return ChildLost(reason) if blameless else RewardTimeout(f"{reason}.")
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport  # type: ignore[assignment]

@@ -3,6 +3,7 @@
 import json
 from array import array
 from itertools import count
+from unittest.mock import patch
 
 import msgspec
 import pytest
@@ -13,7 +14,8 @@ from rollstream.dashboard.search import Place, Rollouts, Search
 from rollstream.pipeline.log import GroupBatch
 from rollstream.pipeline.sources import read_rows, to_rows
 from rollstream.pipeline.spool import digest_of
-from rollstream.rollout.chat.supervised import NothingToLearn, SftExampleBuilder
+from rollstream.rollout.chat.supervised import BelowMinReward, NothingToLearn, SftExampleBuilder
+from rollstream.rollout.workflows.environment import EnvironmentWorkflow
 from rollstream.schemas.config import Config, ModelConfig
 from rollstream.schemas.config.rollout import DataConfig
 from rollstream.schemas.errors import InputError
@@ -24,6 +26,8 @@ from rollstream.state.jsonl import read_lines
 from rollstream.state.records import rollout_lines, summarise
 from tests.rollout.episodes import END, REWRITING, SMOL, Script, ids_of, scripted, user
 from tests.rollstream.dashboard.dashboard_runs import Folder, group
+from tests.support.runs import JOINED
+from tests.support.tiny import EOS
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
 
@@ -71,10 +75,10 @@ def sampled_by(script):
     )
 
 
-async def roll_out(workflow):
+async def roll_out(workflow, **columns):
     script = Script(*(f"Reply {number % 4}{END}" for number in range(9)))
     async with scripted(script, REWRITING, history="template") as rig:
-        [line] = saved(await rig.roll_out(workflow, FEW_SHOT))
+        [line] = saved(await rig.roll_out(workflow, FEW_SHOT, **columns))
     return script, line
 
 
@@ -109,6 +113,72 @@ async def test_a_line_without_contexts_is_one_conversation(builder, turns):
     assert learnt(builder, line) == sampled_by(script)
 
 
+async def by_ids(episode, row):
+    """Raw turns that go on from each other and from a chat, and one that branches off."""
+    encode, talk = episode.tokenizer.encode, [user("Chat")]
+    first = encode("<|im_start|>Once upon")
+    second = [*first, *(await episode.generate(first, stop="ply")).token_ids, *encode(" and")]
+    await episode.generate(second)
+    await episode.generate([*second, *encode(" then")])
+    reply = await episode.generate(episode.render(talk))
+    await episode.generate([*episode.render(talk), *reply.token_ids, *encode("More")])
+
+
+async def test_sft_trains_raw_turns_as_their_ids_and_only_with_their_tokenizer(builder, tiny_model):
+    script, line = await roll_out(by_ids)
+    assert learnt(builder, line) == sampled_by(script)
+    other = SftExampleBuilder(ModelConfig(path=str(tiny_model), chat_template=JOINED))
+    with pytest.raises(InputError, match="tokenizer"):
+        learnt(other, line)
+
+
+async def test_sft_trains_only_the_episodes_and_agents_that_reach_min_reward():
+    async def game(episode, row):
+        for agent in "abba":
+            await episode.chat([user(f"{agent} {episode.turns}")], agent=agent)
+        await episode.generate([5, 6], agent="b")
+        return {"a": 1, "b": -1}
+
+    builder = SftExampleBuilder(ModelConfig(path=SMOL, chat_template=REWRITING), min_reward=1)
+    script, line = await roll_out(game)
+    script.exchanges = script.exchanges[::3]
+    assert learnt(builder, line) == sampled_by(script)
+    below, enough = saved(group("task", (0.9, 1)))
+    assert learnt(builder, enough)
+    with pytest.raises(BelowMinReward):
+        learnt(builder, below)
+
+
+async def test_sft_trains_what_the_model_wrote_with_the_tools_of_its_row(builder):
+    class Tidying:
+        def __init__(self, env_config, extras):
+            self.steps = 0
+
+        def init(self, prompt):
+            return prompt, {}
+
+        def step(self, action):
+            self.steps += 1
+            tidied = {"postprocessed_action": "Tidied", "observations": [user("On")]}
+            return tidied | {"reward": 0, "done": self.steps == 3}
+
+        def close(self):
+            pass
+
+    with patch("rollstream.rollout.workflows.environment.load_callable", return_value=Tidying):
+        environment = EnvironmentWorkflow(EnvironmentWorkflow.Options({"tidy": "a:b"}))
+    for workflow in (environment, None):
+        script, line = await roll_out(workflow, tools=TOOLS)
+        assert learnt(builder, line) == sampled_by(script)
+
+
+def test_sft_trains_the_line_of_a_model_without_a_chat_template(tiny_model):
+    [line] = saved(group("task", [1], prompt="1 2", reply="3"))
+    line["columns"] = {"Completion": "9"}
+    builder = SftExampleBuilder(ModelConfig(path=str(tiny_model)))
+    assert learnt(builder, line) == [[3, 4, 5], [3, 4, 5, EOS]]
+
+
 def test_sft_trains_nothing_that_failed(builder):
     for line in saved(with_a_failed_try(Failure("task", Row("1+1?", "2"), "no")), "failed"):
         with pytest.raises(NothingToLearn, match="failed"):
@@ -137,6 +207,7 @@ async def test_score_sees_every_turn_and_the_columns_of_the_row(tmp_path, capfd)
     second = digest_of(list(read_rows(config.data.train, config.data))[1])
     _, line = await roll_out(winding)
     line |= {"source": "sums", "prompt": "Same", "task_id": f"{second}-0.0"}
+    del line["columns"], line["episode"]  # As an earlier release wrote it.
     lines = [line, line | {"task_id": "eval-0", "prompt": "Other"}]
     (tmp_path / "lines.json").write_text(json.dumps(lines))
     capfd.readouterr()
