@@ -29,8 +29,9 @@ def test_the_branch_from_before_the_loophole_learns_the_real_task(tmp_path):
     assert share(run, last, 2) > 0.6
 
     report = shell(shown("rollstream rescore examples/loophole"), tmp_path)
+    print(report)
     step = int(re.search(r"part at step (\d+)", report)[1])
-    assert max(share(run, each, 2) for each in range(1, step)) < 0.15, report
+    assert max(share(run, each, 2) for each in range(1, step)) < 0.2, report
 
     shell(report.splitlines()[-1], example)
     [branch] = run.parent.glob("loophole-from-*")

@@ -252,7 +252,10 @@ def test_the_lines_of_a_real_run_get_the_same_rewards_without_its_data(tiny_run)
             for n in levels
         ]
         append_lines(project / f"{name}.jsonl", rows)
-    run.finish(run.start())
+    training = run.start()
+    run.wait_for_step(1)
+    assert "never part" in run.call("rescore").stdout
+    run.finish(training)
     for name in ("rows", "held"):
         (project / f"{name}.jsonl").unlink()
 

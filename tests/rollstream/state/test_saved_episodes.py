@@ -8,6 +8,7 @@ from unittest.mock import patch
 import msgspec
 import pytest
 
+from rollstream.control import sft
 from rollstream.control.scoring import score_lines
 from rollstream.dashboard.replies import for_page
 from rollstream.dashboard.search import Place, Rollouts, Search
@@ -177,6 +178,21 @@ def test_sft_trains_the_line_of_a_model_without_a_chat_template(tiny_model):
     line["columns"] = {"Completion": "9"}
     builder = SftExampleBuilder(ModelConfig(path=str(tiny_model)))
     assert learnt(builder, line) == [[3, 4, 5], [3, 4, 5, EOS]]
+
+
+def test_sft_reads_a_runs_rollouts_for_rejection_sampling(tmp_path, tiny_model):
+    folder = Folder(tmp_path)
+    folder.step(1, ("trained", with_a_failed_try(group("a", (0, 2), prompt="1", reply="2"))))
+    folder.step(2, ("filtered", group("b", (1, 1), prompt="3", reply="4")))
+
+    def replies(least):
+        data = {"train": [f"{folder.path}/rollouts/*.jsonl"], "min_reward": least, "shuffle": False}
+        tables = {"model": {"path": str(tiny_model)}, "data": data, "run": {"dir": str(tmp_path)}}
+        return [ids_of(each) for [each] in sft._conversations(msgspec.convert(tables, Config))]
+
+    assert replies(1) == [[3, 4, EOS], [5, 6, EOS], [5, 6, EOS]]
+    with pytest.raises(InputError, match="min_reward = 3"):
+        replies(3)
 
 
 def test_sft_trains_nothing_that_failed(builder):
