@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-Moments = NDArray[np.float64]
+Sums = NDArray[np.float64]
 
 SURE = 4.0
 """Standard errors by which the gap must change. It is high, since every step is tried."""
@@ -27,8 +27,8 @@ class RewardPairs:
 
     def __init__(self) -> None:
         self._steps: list[int] = []
-        self._of_replies: list[Moments] = []
-        self._of_groups: list[Moments] = []
+        self._of_replies: list[Sums] = []
+        self._of_groups: list[Sums] = []
 
     def add(self, step: int, groups: Sequence[Sequence[tuple[float, float]]]) -> None:
         """Adds the next step. Each group is its replies' (old, new)."""
@@ -65,7 +65,7 @@ class RewardPairs:
         return None
 
 
-def _scale_and_offset(replies: Moments) -> tuple[float, float]:
+def _scale_and_offset(replies: Sums) -> tuple[float, float]:
     """Fits new = scale * old + offset, which changes no rank, to the first steps that allow it."""
     sums = replies.cumsum(0)
     old, new, both = _covariances(sums)
@@ -78,14 +78,14 @@ def _scale_and_offset(replies: Moments) -> tuple[float, float]:
     return scale, (new_sum - scale * old_sum) / count
 
 
-def _covariances(sums: Moments) -> tuple[Moments, Moments, Moments]:
+def _covariances(sums: Sums) -> tuple[Sums, Sums, Sums]:
     """The old reward's variance, the new one's, and their covariance."""
     moments = sums / sums[..., :1, :1]
     central = moments - moments[..., :1] * moments[..., :1, :]
     return central[..., 1, 1].clip(0), central[..., 2, 2].clip(0), central[..., 1, 2]
 
 
-def _changes(gaps: Moments, least: float) -> list[int]:
+def _changes(gaps: Sums, least: float) -> list[int]:
     """0, and each index at which the mean changes, by binary segmentation.
 
     Each row of `gaps` is a step's count of samples, their sum, and the sum of their squares.
@@ -111,6 +111,6 @@ def _changes(gaps: Moments, least: float) -> list[int]:
     return sorted(starts)
 
 
-def _mean_and_variance(sums: Moments) -> tuple[Moments, Moments]:
+def _mean_and_variance(sums: Sums) -> tuple[Sums, Sums]:
     mean = sums[..., 1] / sums[..., 0]
     return mean, np.maximum(sums[..., 2] / sums[..., 0] - mean**2, 0)
