@@ -35,7 +35,7 @@ Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 """The JSON schemas of the functions that the model may call."""
 
-StoredToken = Annotated[int, Meta(ge=0, lt=2**31)]
+TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 
 REPLY_COLUMNS = ("completion", "response", "output")
 """Where supervised data has the reply to a prompt."""
@@ -215,7 +215,7 @@ def conversations(contexts: Sequence[TurnContext]) -> list[list[int]]:
 class RawSequence(Struct, omit_defaults=True):
     """A context that a workflow gave as ids, with the replies in it. No template can rebuild it."""
 
-    token_ids: list[StoredToken]
+    token_ids: list[TokenId]
     replies: list[tuple[int, int, int]]
     """Each one's turn, and where it starts and ends in `token_ids`."""
     images: list[str] = []

@@ -13,7 +13,7 @@ from rollstream.schemas.messages import (
     Message,
     RawSequence,
     Reply,
-    StoredToken,
+    TokenId,
     Tools,
     Trajectory,
     TurnContext,
@@ -54,7 +54,7 @@ class SavedReply(msgspec.Struct):
     truncated: bool = False
     version: int | None = None
     """Of the weights that sampled its last token, if a reward function scored it."""
-    completion_ids: list[StoredToken] = []
+    completion_ids: list[TokenId] = []
     """The sampled ids, if the run's reward could read them."""
     reward: float = 0.0
     rewards: dict[str, float] = {}
@@ -77,7 +77,7 @@ class SavedReply(msgspec.Struct):
     turn_advantages: list[float] = []
     """What each turn was trained with. Empty if it was not trained, or a critic gave them."""
 
-    token_ids: list[StoredToken] = []
+    token_ids: list[TokenId] = []
     loss_mask: list[int] = []
     logprobs: Any = None
     versions: list[int] = []
