@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from rollstream import embedded
+from rollstream.common.tuning import importing
 
 
 def _number(kind: type, low: int, high: float = math.inf, hint: str = "") -> Callable[[str], Any]:
@@ -174,6 +175,7 @@ def main() -> NoReturn:
         from rollstream.embedded.__main__ import run
 
         run(arguments, is_teacher=True)
-    from rollstream.commands import dispatch
+    with importing():
+        from rollstream.commands import dispatch
 
     sys.exit(dispatch(arguments))

@@ -6,7 +6,7 @@ import sys
 
 from rollstream.common.imports import allow_imports_from
 from rollstream.common.text import RedactedStream
-from rollstream.common.tuning import collect_less_often
+from rollstream.common.tuning import collect_less_often, importing
 from rollstream.processes import process
 from rollstream.processes.masked_log import OWN_LINE_END
 from rollstream.state.named_files import watch_named_files
@@ -18,7 +18,8 @@ if __name__ == "__main__":
     handler.terminator = OWN_LINE_END
     process.log_to(handler)
     sys.stdout, sys.stderr = RedactedStream(sys.stdout), RedactedStream(sys.stderr)
-    config, main = process.given_config(), main_of(sys.argv[1])
+    with importing():
+        config, main = process.given_config(), main_of(sys.argv[1])
     for folder in config.run.import_path:
         allow_imports_from(folder)
     if sys.argv[1] in ("rollout", "evaluator"):

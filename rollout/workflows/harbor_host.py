@@ -352,6 +352,7 @@ def main() -> None:
     with socket.socket(fileno=os.dup(0)) as control:
         options = json.loads(control.makefile("rb").readline())
     os.environ.update(OFFLINE)
+    gc.disable()  # What the imports make must last anyway.
     try:
         for module in ("harbor.trial.single_step", "harbor.trial.multi_step", "dirhash"):
             import_module(module)
@@ -364,6 +365,7 @@ def main() -> None:
     if settings.agent_class.name() == "terminus-2":
         _warm_up_terminus()
     gc.freeze()
+    gc.enable()
     fork(partial(serve, settings))
     os._exit(0)
 

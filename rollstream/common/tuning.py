@@ -1,9 +1,11 @@
 """Settings of a whole process: its limits, its garbage collector and its priority."""
 
+import atexit
 import gc
 import os
 import resource
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 NICENESS_VARIABLE = "ROLLSTREAM_NICENESS"
@@ -20,6 +22,19 @@ def allow_many_connections() -> None:
 def collect_less_often() -> None:
     """Runs the garbage collector less often. By default it is a fifth of importing torch."""
     gc.set_threshold(50_000, 20, 20)
+    # Freeing torch's objects one by one would delay the end by a second.
+    atexit.register(gc.freeze)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Spares the garbage collector all that the block makes, which must last anyway."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def give_way() -> None:

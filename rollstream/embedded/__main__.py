@@ -12,7 +12,7 @@ from typing import NoReturn
 import uvloop
 from aiohttp import web
 
-from rollstream.common.tuning import allow_many_connections, collect_less_often
+from rollstream.common.tuning import allow_many_connections, collect_less_often, importing
 from rollstream.embedded import add_arguments
 from rollstream.rollout.guard.rollstream_guard import ADDRESS_VARIABLE, SECRET_VARIABLE
 from rollstream.schemas.errors import InputError
@@ -21,12 +21,13 @@ from rollstream.schemas.errors import InputError
 async def serve(arguments: argparse.Namespace, *, is_teacher: bool) -> None:
     collect_less_often()
     # Imported here, so that a bad flag is reported without waiting for torch.
-    from transformers.utils.logging import disable_progress_bar
+    with importing():
+        from transformers.utils.logging import disable_progress_bar
 
-    from rollstream.common.matmul import use_onednn
-    from rollstream.embedded.engine import Engine, Scheduler
-    from rollstream.embedded.model import load_model
-    from rollstream.embedded.routes import Routes
+        from rollstream.common.matmul import use_onednn
+        from rollstream.embedded.engine import Engine, Scheduler
+        from rollstream.embedded.model import load_model
+        from rollstream.embedded.routes import Routes
 
     disable_progress_bar()
     use_onednn()
