@@ -29,6 +29,9 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # Each starts several processes that import torch, or downloads something.
 LONG_FIXTURES = {"run_of", "vllm_command", "null_gpu", "verl_files"}
+SHARING_SERVERS = {"test_contract", "test_syncer", "test_teacher"}
+# These come last, so that no process is left alone with a long test.
+BRIEF_RUNS = {"test_cli", "test_mistakes", "test_plan"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -38,10 +41,11 @@ def pytest_collection_modifyitems(items):
         if is_costly and not item.get_closest_marker("quick"):
             item.add_marker(pytest.mark.long)
         # Tests that share a costly fixture stay in one of pytest-xdist's processes.
-        if item.path.stem in ("test_contract", "test_syncer", "test_teacher"):
+        if item.path.stem in SHARING_SERVERS or "vllm_url" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("servers"))
         elif "run_of" not in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    items.sort(key=lambda item: item.path.stem in BRIEF_RUNS)
 
 
 @pytest.fixture(scope="session")
@@ -65,6 +69,8 @@ def vision_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vllm_command():
+    # It halves a start. Tests about vLLM's processes ask for `SPAWNING`, which is the default.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
     return os.environ.get("ROLLSTREAM_TEST_VLLM") or missing("vLLM, named by ROLLSTREAM_TEST_VLLM")
 
 

@@ -59,6 +59,16 @@ def patch() -> None:
     subprocess.check_call([sys.executable, source / generator])
 
 
+def shorten_start() -> None:
+    # A start has several full collections of garbage, which need not walk what the imports made.
+    imported = "    CMD_MODULES = [\n"
+    edit("vllm/entrypoints/cli/main.py", imported, f"    import gc\n    gc.freeze()\n{imported}")
+    # As on a GPU, the variable can ask for forks, which import nothing again.
+    method = '"VLLM_WORKER_MULTIPROC_METHOD"'
+    forced, default = f'os.environ[{method}] = "spawn"', f'os.environ.setdefault({method}, "spawn")'
+    edit("vllm/platforms/cpu.py", forced, default)
+
+
 def select_kernels() -> None:
     """Keeps the bindings of the kernels that we compile, and drops the rest."""
     defined = "".join((kernels / f"{name}.cpp").read_text() for name in [*KERNELS, "cpu_attn"])
@@ -92,6 +102,7 @@ def compile_unit(name: str) -> Path:
 
 
 patch()
+shorten_start()
 select_kernels()
 with ThreadPoolExecutor(2) as pool:
     objects = list(pool.map(compile_unit, ["cpu_attn", "min_kernels", "min_bindings"]))

@@ -21,6 +21,7 @@ from tests.support.manual import ROOT, shown
 from tests.support.receiver import PLUGINS
 
 START_TIMEOUT = 300
+SPAWNING = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
 
 
 @dataclass

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.browser import compare_page_with_tokens, kill_the_server_under_an_open_page
 from tests.support.runs import read_jsonl
+from tests.support.servers import SPAWNING
 from tests.support.tiny import write_copy_task
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -323,7 +324,7 @@ def test_real_vllm_trains_on_policy_and_is_replaced_when_it_dies(tiny_run, vllm_
         rollout={"temperature": 0.7, "max_tokens": 2},
         reward={"fn": "length"},
         learner={"run_ahead": 0, "groups_per_step": 4},
-        inference={"engine": "vllm", "command": vllm_command},
+        inference={"engine": "vllm", "command": vllm_command, "env": SPAWNING},
     )
     output = asyncio.run(kill_the_server_under_an_open_page(run, run.start(), step=2))
     assert "server-0 was killed" in output

@@ -9,7 +9,7 @@ from urllib.request import Request, urlopen
 import pytest
 
 from rollstream.rollout.guard.rollstream_guard import SECRET_VARIABLE, is_from_web_page
-from tests.support.servers import teacher_server
+from tests.support.servers import SPAWNING, teacher_server
 from tests.support.strangers import WEB_PAGES, status_for_other_user, status_of
 
 ROUTES = [
@@ -31,7 +31,8 @@ def test_every_route_needs_a_secret_that_nothing_shows(tiny_run, request, engine
     inference = {"engine": engine}
     if engine == "vllm":
         # So that its environment has none of our packages.
-        inference |= {"command": request.getfixturevalue("vllm_command"), "env": {"PYTHONPATH": ""}}
+        env = SPAWNING | {"PYTHONPATH": ""}
+        inference |= {"command": request.getfixturevalue("vllm_command"), "env": env}
     run = tiny_run(inference=inference, env={"VLLM_API_KEY": "of another server"})
     train = run.start()
     run.wait_for_step(1)
