@@ -13,9 +13,11 @@ export function showRescoring(rescoring) {
   fill("changed", changed.length > 0 && table(heads, changed.map(changedRow)));
 }
 
-function findings({ reward, parts_at: step, command, live_rewards, errors, unsaved_steps }) {
+function findings(rescoring) {
+  const { reward, parts_at: step, command, origin, live_rewards, errors, unsaved_steps } = rescoring;
   const replies = (n) => `${count(n)} ${n === 1 ? "reply" : "replies"}`;
   const notes = [
+    origin && `They may have parted before this branch began. Rescore ${origin} too.`,
     ...Object.entries(live_rewards).map(
       ([source, n]) => `The workflow's own reward is kept for ${replies(n)} of ${source}.`,
     ),

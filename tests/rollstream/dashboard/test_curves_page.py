@@ -198,6 +198,7 @@ async def test_a_rescoring_is_laid_over_the_curves(browser, tmp_path):
         command="rollstream train mended.toml --from runs/a/checkpoints/step-000010",
         most_changed=[ChangedReply(20, "hack", 0, "sums", False, 1, 0, HOSTILE, HOSTILE)],
         errors={HOSTILE: 1},
+        origin="runs/trunk",
     )
 
     def save(data):
@@ -223,6 +224,7 @@ async def test_a_rescoring_is_laid_over_the_curves(browser, tmp_path):
         await expect(page.locator("#flipped .u-value").last).to_have_text("0.5")
         for text in f"{HOSTILE} parts from", rescoring.command, f"Left out, 1 reply: {HOSTILE}":
             await expect(page.locator("#parting")).to_contain_text(text)
+        await expect(page.locator("#parting")).to_contain_text("Rescore runs/trunk too.")
         await expect(page.locator("#changed td")).to_have_text(["step 20", "1 → 0", *[HOSTILE] * 2])
         await page.click("#changed button")
         await expect(page.locator("#group")).to_contain_text("task hack")
