@@ -25,10 +25,10 @@ from rollstream.schemas.errors import InputError
 from rollstream.state.checkpoints import LATEST_KEPT
 from rollstream.state.room import SPARE_SHARE
 
-Settings = dict[str, Any]
+Overrides = dict[str, Any]
 
 # The keys that are chosen unless they are set, with their unset values.
-CHOSEN: Settings = {
+CHOSEN: Overrides = {
     "learner.activation_checkpointing": None,
     "learner.offload_optimizer": None,
     "learner.replicate": None,
@@ -40,10 +40,10 @@ CHOSEN: Settings = {
 }
 # More GPUs than this come as further machines, over which a run is laid out differently.
 GPUS_IN_A_MACHINE = 8
-_LORA: Settings = {"learner.lora_rank": 16}
+_LORA: Overrides = {"learner.lora_rank": 16}
 
 
-def settings(placement: Placement, gpus: list[Gpu]) -> Settings:
+def settings(placement: Placement, gpus: list[Gpu]) -> Overrides:
     """What was decided, as `--set` takes it."""
     config, position = placement.config, {gpu: i for i, gpu in enumerate(gpus)}
     serving = placement.serving or placement
@@ -248,7 +248,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def as_toml(values: Settings) -> list[str]:
+def as_toml(values: Overrides) -> list[str]:
     return [f"{key} = {msgspec.json.encode(value).decode()}" for key, value in values.items()]
 
 
@@ -273,7 +273,7 @@ class Remedies:
         override = "To start anyway, set run.check_memory = false."
         return "\n".join([shortfall(self.placement), *advice, override])
 
-    def faster(self) -> Settings:
+    def faster(self) -> Overrides:
         """Another number of machines for the learner, if that is clearly faster."""
         if not (self.placement.throughput and self.placement.throughput.servers):
             return {}
@@ -285,14 +285,14 @@ class Remedies:
                 best, fastest = changes, speed.tokens_per_second
         return best
 
-    def _fitting(self, changes: Settings, gpus: list[Gpu], nodes: int) -> Placement | None:
+    def _fitting(self, changes: Overrides, gpus: list[Gpu], nodes: int) -> Placement | None:
         try:
             placement = self.place(with_settings(self.config, changes), gpus, nodes)
         except InputError:
             return None
         return placement if placement.fits else None
 
-    def _first(self, ladder: list[Settings]) -> Settings:
+    def _first(self, ladder: list[Overrides]) -> Overrides:
         return next((each for each in ladder if self._fitting(each, self.gpus, self.nodes)), {})
 
     def _in_settings(self) -> Iterator[str]:
@@ -355,7 +355,7 @@ class Remedies:
                 yield f"{machines}, with {' and '.join([*as_toml(changes), *unsetting])}"
                 return
 
-    def _unset(self) -> Settings:
+    def _unset(self) -> Overrides:
         """Undoes those of the user's settings that would otherwise be chosen."""
         config = self.config
         unset = {key: value for key, value in CHOSEN.items() if attrgetter(key)(config) != value}
@@ -364,12 +364,12 @@ class Remedies:
             unset.pop("inference.replicas", None)
         return unset
 
-    def _other_learner_nodes(self) -> list[Settings]:
+    def _other_learner_nodes(self) -> list[Overrides]:
         counts = [n for n in range(1, self.nodes + 1) if n != self.config.learner.nodes]
         return [{"learner.nodes": count} for count in spread_over(counts)]
 
 
-def _shorter(config: Config) -> list[Settings]:
+def _shorter(config: Config) -> list[Overrides]:
     """Ever smaller micro-batches, down to where a reply of full length would be cut."""
     limits = {key: attrgetter(key)(config) for key in ("model.max_length", "learner.pack_tokens")}
     reply = max(each.max_tokens for each in config.rollout.variants)
