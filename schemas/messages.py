@@ -247,6 +247,8 @@ class Trajectory(Struct, omit_defaults=True):
     agent_rewards: dict[str, float] = {}
     """If the workflow rewarded each agent. They add up to `reward`."""
     raw_sequences: list[RawSequence] = []
+    written: dict[int, str] = {}
+    """By turn, the text of each reply whose tool calls `messages` has only as they were parsed."""
     number: int | None = None
     """Of a workflow's episode: its place in the group, which all of its tries share."""
     version: int | None = None

@@ -68,6 +68,8 @@ class SavedReply(msgspec.Struct):
     toolsets: list[list[dict[str, Any]]] = []
     raw_sequences: list[RawSequence] = []
     """The ids of the turns whose context the workflow gave as ids."""
+    written: dict[str, str] = {}
+    """By turn, each reply with tool calls as the model wrote it."""
     turn_rewards: list[float] = []
     """If there are several turns. What no turn was given is its agent's last turn's."""
     turn_tokens: list[int] = []

@@ -183,7 +183,10 @@ class Episode:
             on_rendered()
             completion, request = await self._sample(context, max_tokens, stop, images, agent)
         reply, calls = self._chat.parse(completion.text, tools, request + completion.text.encode())
-        self.builder.trajectory.tool_calls += len(calls)
+        trajectory = self.builder.trajectory
+        trajectory.tool_calls += len(calls)
+        if "tool_calls" in reply:
+            trajectory.written[len(trajectory.contexts)] = completion.text
         nodes = nodes_of_reply(path, reply, completion.stop_string)
         self._transcript.add(messages, path, tools, reply, nodes)
         if self._settings.history == "append":

@@ -52,7 +52,7 @@ def failed_episode(made: Trajectory, reason: str) -> FailedEpisode:
     if not _text_fault([made]):
         kept.completion, kept.messages = made.completion, list(made.messages)
         kept.contexts, kept.toolsets = list(made.contexts), list(made.toolsets)
-        kept.turns = list(made.turns)
+        kept.turns, kept.written = list(made.turns), dict(made.written)
     images = {each.hash: each.data for segment in made.segments for each in segment.media}
     return FailedEpisode(as_reason(reason), kept, images)
 

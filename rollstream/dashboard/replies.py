@@ -31,6 +31,7 @@ class Line(msgspec.Struct):
     answer: Any = None
     messages: list[Message] = []
     contexts: list[TurnContext] = []
+    written: dict[int, str] = {}
     reason: str = ""
     tokens: int | None = None
 
@@ -45,7 +46,8 @@ class Line(msgspec.Struct):
         said = [each.searchable() for each in reply if each.turn is not None]
         rest = [each.searchable() for each in prompt + reply if each.turn is None]
         rest += [self.task_id, redacted(self.reason), as_text(self.answer)]
-        # The conversation has the last reply as it was parsed, and this is how it was written.
+        # The conversation has the replies as they were parsed, and this is how they were written.
+        said += self.written.values()
         if self.messages and self.completion and self.completion not in said:
             said.append(self.completion)
         return "\n".join(said), "\n".join(rest)

@@ -275,6 +275,7 @@ def _episode(made: Trajectory) -> dict[str, Any]:
         "contexts": made.contexts,
         "toolsets": made.toolsets,
         "raw_sequences": made.raw_sequences,
+        "written": made.written or None,
     }
     return {name: value for name, value in line.items() if value not in (None, [])}
 

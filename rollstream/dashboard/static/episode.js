@@ -1,7 +1,7 @@
 // An episode turn by turn: whose each was, what it earned, and which earlier turn it went on from.
 
 import { conversation, message } from "./messages.js";
-import { el, number, plural, signed, table } from "./page.js";
+import { el, marked, number, plural, signed, table } from "./page.js";
 
 const repliesIn = (reply) => reply.turns.filter(({ turn }) => turn != null);
 
@@ -79,9 +79,15 @@ function fork(turns, turn, messages) {
   return details;
 }
 
+/** A reply's tool calls are shown as they were parsed. This has the model's own markup. */
+function asWritten(reply, turn, wanted) {
+  const text = reply.written?.[turn];
+  return text && el("details.written", el("summary", "As written"), el("pre", marked(text, wanted)));
+}
+
 export function episode(reply, wanted) {
   const count = turnCount(reply);
-  if (count <= 1) return conversation(reply.turns, wanted);
+  if (count <= 1) return [conversation(reply.turns, wanted), asWritten(reply, 0, wanted)];
   // Earlier releases saved only the last turn's conversation, which may lack other turns.
   if (repliesIn(reply).length < count) return [turnTable(reply), conversation(reply.turns, wanted)];
   const turns = lineage(reply.contexts ?? []);
@@ -95,7 +101,8 @@ export function episode(reply, wanted) {
       continue;
     }
     const origin = turns[turn] && fork(turns, turn, messages);
-    parts.push(el("div.turn", heading(reply, turn), origin, given, message(each, wanted)));
+    const said = [message(each, wanted), asWritten(reply, turn, wanted)];
+    parts.push(el("div.turn", heading(reply, turn), origin, given, said));
     given = [];
   }
   return [parts, given];

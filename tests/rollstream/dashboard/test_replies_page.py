@@ -123,6 +123,9 @@ async def test_an_agents_calls_are_shown_and_found(browser, tmp_path):
         await expect(page.locator("#groups button")).to_have_count(1)
         await expect(page.locator("#group .call")).to_have_text("fcommand: ls -l")
         await expect(page.locator("#group .given")).to_have_text("tool3 files")
+        await search(page, '<tool_call>{"name"', "replies")
+        await expect(page.locator("#group .written .found")).to_be_visible()
+        await expect(page.locator("#group .written pre")).to_have_text(call)
 
 
 @pytest.mark.parametrize("name", ["multi-turn", "images"])
