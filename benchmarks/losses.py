@@ -6,6 +6,8 @@ A two-layer Llama learns to count on from a prompt's last digit: "5 2 8" gets "9
 one process: the real trainer, batches and losses, and a sampler whose weights are a fixed number of
 versions old, and may be rounded as a quantised server's are.
 Prints a table of the rewards, and plots the learning curves.
+
+The learning rate is high so that a loss can collapse, and no loss has its rate or clip range tuned.
 """
 
 import argparse

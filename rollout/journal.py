@@ -2,6 +2,9 @@
 
 A recorded reply is returned only for the very request that it answered. It is then still a true
 sample for that context, with its logprobs and versions.
+
+Records outlive a change of the reward. They are dropped when the workflow's code or options change,
+with `--refresh`, and when a task has crashed four workers without getting further.
 """
 
 import hashlib

@@ -1,4 +1,9 @@
-"""TableRecords from Arrow's typed tables: Parquet, `.arrow` files and `datasets`."""
+"""TableRecords from Arrow's typed tables: Parquet, `.arrow` files and `datasets`.
+
+What a table has lost cannot be restored. A null that was meant is left out with the padding, and 1
+in a column with 1.5 stays 1.0. The JSON loader of `datasets` also loses how a time was spelt, and
+reads "12" as 12 in a column of mixed types.
+"""
 
 import datetime
 import json

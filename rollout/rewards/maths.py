@@ -1,4 +1,9 @@
-"""The `math` reward: finds the final answer in a reply and in the reference."""
+"""The `math` reward: finds the final answer in a reply and in the reference.
+
+The answer is the last box or `####`, or else what a sentence announces, or the last formula. If
+there are `<answer>` tags, only the last pair is read. A value that the reply denies is wrong, also
+in a box. With no box, so is one that it takes back or gives only as a bound.
+"""
 
 import logging
 import re

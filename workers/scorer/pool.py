@@ -2,6 +2,9 @@
 
 `RewardPool` hands the group to child processes, and adds up the parts of its reward. Each child is
 a `RewardProcess`, which is killed if it takes too long. `reward_runner.py` is the code inside it.
+
+A group whose child crashes is tried once more in a new one. A child is killed with all that it
+spawned, except a daemon that has its own session and has lost its parent.
 """
 
 import asyncio
