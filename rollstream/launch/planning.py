@@ -93,7 +93,7 @@ class Plan:
     def refusal(self) -> str:
         return self._remedies.refusal()
 
-    def faster(self) -> report.Settings:
+    def faster(self) -> report.Overrides:
         return self._remedies.faster()
 
     def accepted(self) -> Placement:
