@@ -39,10 +39,10 @@ def with_way_back(
     found = replace(found, unsaved_steps=len({*trained} - {*run.steps_in(run.rollouts, ".jsonl")}))
     if found.parts_at is None:
         return found
-    step = 0
-    for earlier, last_step in _ancestry(run):
-        if earlier is not run and found.parts_at == found.steps[0].step:
-            found.origin = found.origin or str(earlier.root)
+    step, ancestry = 0, list(_ancestry(run))
+    if len(ancestry) > 1 and found.parts_at == found.steps[0].step:
+        found.origin = str(ancestry[1][0].root)
+    for earlier, last_step in ancestry:
         if checkpoint := _last_checkpoint(earlier, min(last_step, found.parts_at - 1)):
             step, found.checkpoint = checkpoint.step, str(earlier.checkpoint(checkpoint.step))
             break

@@ -144,6 +144,9 @@ async def test_a_branch_goes_back_to_a_checkpoint_of_its_origin(saved):
     found = await saved.rescored()
     assert found.checkpoint == str(origin / "checkpoints/step-000004")
     assert (found.parts_at, found.origin, found.unsaved_steps) == (5, str(origin), 0)
+    saved.checkpoints(4, run_id="branch", origin_run="old", origin_step=4)
+    found = await saved.rescored()
+    assert (found.checkpoint, found.origin) == (str(saved.run.checkpoint(4)), str(origin))
 
 
 async def test_parts_apply_by_source_and_a_live_reward_stays(saved):
