@@ -1,4 +1,8 @@
-"""Times the dashboard's routes on a generated run: python -m benchmarks.dashboard"""
+"""Times the dashboard's routes on a generated run: python -m benchmarks.dashboard
+
+It writes 100,000 steps and a million rollouts of English text, indexes them, and times requests
+over loopback with the files in the page cache. The browser's drawing is left out.
+"""
 
 import argparse
 import asyncio

@@ -18,7 +18,7 @@ from rollstream.schemas.rescoring import Rescoring
 from rollstream.state.checkpoints import Checkpoint, Checkpoints
 from rollstream.state.jsonl import append_lines
 from rollstream.state.records import Records, rollout_lines
-from tests.support.manual import ROOT, shell
+from tests.support.manual import ROOT, shell, shown
 from tests.support.runs import read_jsonl
 
 REWARDS = """
@@ -275,5 +275,5 @@ def test_the_lines_of_a_real_run_get_the_same_rewards_without_its_data(tiny_run)
 
 
 def test_the_benchmark_finds_the_hack_that_it_planted():
-    found = json.loads(shell("python -m benchmarks.rescore --rollouts 3000", ROOT))
+    found = json.loads(shell(shown("python -m benchmarks.rescore") + " --rollouts 3000", ROOT))
     assert (found["rollouts"], found["parts_at"]) == (3000, found["hack_began_at"])
