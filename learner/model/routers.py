@@ -1,6 +1,7 @@
 """The routers of a mixture of experts: replay of the sampler's choices, their load, and balancing.
 
 A token counts once for each sequence that it is in, so that no figure depends on packing.
+Tokens with no recorded experts choose their own, and so does the reference model.
 """
 
 from collections.abc import Callable

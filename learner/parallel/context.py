@@ -2,6 +2,8 @@
 
 For attention they trade their tokens for heads, so that each has all tokens of some heads and uses
 the kernels of a single rank. This is the scheme of DeepSpeed-Ulysses (arXiv 2309.14509).
+With more ranks than key-value heads, several hold the same keys and values. A loss still gets every
+token of the micro-batch.
 """
 
 import dataclasses
