@@ -1,7 +1,11 @@
 """What `rollstream tinker` adds to a call of the real SDK, idle and with many samples in flight.
 
 A call is one token from a tiny model on the embedded server. What is added is its time through the
-SDK, less the median time of the same request sent straight to a server.
+SDK, less the median time of the same request sent straight to a server. An `optim_step` without a
+gradient computes nothing, so all of its time counts.
+
+To hold samples in flight, twice that many go to two paused replicas. One then resumes and serves
+the timed calls. The front end needs a core of its own, or the figures measure the wait for one.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Tinker's operations as calls on the ranks' `Trainer`, where each client is one trainable.
 
 All ranks hold the same state after a call. One that raises InputError does so on every rank that it
-runs on, and changes nothing.
+runs on, and changes nothing. A step without a gradient moves nothing, and reports `skipped`.
 """
 
 import math

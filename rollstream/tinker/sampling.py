@@ -2,6 +2,9 @@
 
 A sample changes no state, so it is kept only in this process. A new front end answers its poll with
 410, on which the SDK sends it again.
+
+A reply includes its stop token, and also ends at the model's EOS token unless `stop` is `[]`. A
+temperature between 0 and 0.01 counts as 0.01, as in vLLM.
 """
 
 import asyncio
