@@ -3,7 +3,11 @@
     python -m benchmarks.chaos [--faults 100] [--seed 0] [--lora] [--turns N] [--vllm EXECUTABLE]
 
 A fault's recovery time runs from the fault until the victim has been replaced and the run has made
-steps that need rollouts which were not yet admitted when it struck.
+steps that need rollouts which were not yet admitted when it struck. That includes importing torch
+and, late in the run, the search for groups that are not filtered.
+
+`--turns` makes each task an episode of so many turns in a deterministic environment. Redis's file
+is then never cut, since that would lose turns of any age.
 """
 
 import argparse
