@@ -19,7 +19,7 @@ INTRODUCTION = """\
 <!-- Generated from schemas/ by `make docs`. -->
 
 A run is one TOML file, and `rollstream init` writes a starter. Only `model.path` is required.
-Relative paths are relative to the file. An unknown key is an error that suggests the nearest.
+Paths are relative to the file that they are written in.
 
 Every command takes `--set section.key=value`, where the value is TOML or a bare string:
 
@@ -27,13 +27,13 @@ Every command takes `--set section.key=value`, where the value is TOML or a bare
 rollstream check config.toml --set learner.lr=1e-5 --set 'data.train=["train.jsonl"]'
 ```
 
-Keys marked † cannot change when a run resumes; all others can. Keys marked ‡ can be
-[set for one source](environments.md#several-environments-in-one-run).
+Keys marked † cannot change when a run resumes. Keys marked ‡ can be
+[set for one source](environments.md#several-environments-in-one-run). A "planned" default is chosen
+for your hardware, and `rollstream plan` shows it.
 
 `extends = "base.toml"`, at the top of a file, takes every key of that file which this one does not
 set. It may be a list, in which later files win, and may name a [built-in recipe](algorithms.md).
-Tables merge key by key, and lists are replaced. Paths stay relative to the file that they are
-written in. `run.name` and `run.dir` are never inherited, so each file is a run of its own.
+Tables merge key by key, and lists are replaced. `run.name` and `run.dir` are never inherited.
 """
 
 
@@ -58,8 +58,9 @@ def table(name: str, section: type) -> str:
     lines += ["| Key | Default | Meaning |", "|---|---|---|"]
     for field in msgspec.structs.fields(section):
         default, text = getattr(section(), field.name), described[field.name]
-        is_told = default is None or "Default:" in text or "Required" in text
-        shown = "" if is_told else f"`{json.dumps(default)}`"
+        text, _, told = text.partition(" Default: ")
+        is_unset = default is None or "Required" in text
+        shown = told.removesuffix(".") or ("" if is_unset else f"`{json.dumps(default)}`")
         if options := choices(field.type):
             text += " One of " + ", ".join(f"`{each}`" for each in options) + "."
         mark = " †" if field.name in FIXED.get(name, ()) else ""

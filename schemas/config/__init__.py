@@ -57,15 +57,15 @@ class RunConfig(Section, frozen=True):
     import_path: list[str] = []
     """Folders searched last for your own modules. Default: the config file's folder."""
     lease: Positive = 10.0
-    """Seconds of silence after which a process counts as dead and its tasks go to others."""
+    """Seconds of silence after which a process's tasks go to others."""
     stall_timeout: Positive = 30.0
-    """Seconds that a process may be stopped, or a server unhealthy, before it is replaced."""
+    """Seconds after which a frozen process or an unhealthy server is replaced."""
     drain_timeout: Positive = 60.0
-    """Seconds that a worker or server gets after SIGTERM to finish what it holds."""
+    """Seconds that a worker or server gets to finish after SIGTERM."""
     max_restarts: Natural = 8
-    """Restarts of one process, with no step between them, after which the run stops."""
+    """Most restarts of one process with no step between them."""
     check_memory: bool = True
-    """Refuse to start what `rollstream plan` estimates not to fit in memory. `false` only warns."""
+    """Refuse a run that is estimated not to fit in memory."""
 
 
 MAX_PIXELS = 2**20
@@ -79,10 +79,9 @@ class ModelConfig(Section, frozen=True):
     path: str = ""
     """A Hugging Face id, a model's folder, or a LoRA adapter's folder. Required."""
     revision: str | None = None
-    """A branch, tag or commit on the hub. A run keeps to the commit of its first start."""
+    """A branch, tag or commit on the hub. Default: `main` at the first start."""
     adapter: str = ""
-    """The folder of a LoRA adapter to go on from, with `path` as its base model. Default: `path`,
-    if that is an adapter."""
+    """The folder of a LoRA adapter to train further, with `path` as its base model."""
     trust_remote_code: bool = False
     """Run the model repository's own Python code."""
     served_name: str | None = None
@@ -92,19 +91,19 @@ class ModelConfig(Section, frozen=True):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Precision of generation and of the learner's compute. `auto`: bfloat16 on GPUs only."""
     float32_head: bool = False
-    """Keep the logits in float32, in the learner and in the servers that `train` starts."""
+    """Keep the logits in float32, in the learner and the run's own servers."""
     chat_template: Annotated[str | None, NOT_TINKER] = None
     """A Jinja template, or a `.jinja` file, in place of the tokenizer's."""
     chat_template_kwargs: Annotated[dict[str, Any], NOT_TINKER] = {}
     """Passed to the chat template, such as `enable_thinking`."""
     rendered_prompts: Annotated[bool | None, NOT_TINKER] = None
-    """Use text prompts as they are, with no chat template. Default: those that have its markup."""
+    """Use text prompts as they are, with no chat template. Default: if they have chat markup."""
     images: bool | None = None
     """Load the vision tower. Default: if the data has images, or the model is only for them."""
     max_image_pixels: Annotated[
         int, Meta(ge=1024, le=MAX_SOURCE_PIXELS), NOT_TINKER, NEEDS_IMAGES
     ] = MAX_PIXELS
-    """A larger image is scaled down to this many pixels when it is read."""
+    """A larger image is scaled down to this many pixels."""
 
     @classmethod
     def named(cls, name: str) -> "ModelConfig":
@@ -144,7 +143,7 @@ class ModelConfig(Section, frozen=True):
 
 
 class EvalConfig(SourcedSection, frozen=True):
-    """How `data.eval` is scored. A run does so at step 0 and at its end."""
+    """How `data.eval` is scored, at a run's start and end."""
 
     marks = (NOT_TINKER, NEEDS_EVAL_DATA)
     run_wide = dict.fromkeys(("every", "exact", "keep_best"), "all sources are scored together")
@@ -152,21 +151,21 @@ class EvalConfig(SourcedSection, frozen=True):
     every: Count | None = None
     """Also score it every this many steps, beside training."""
     exact: bool = False
-    """Hold back the next version until those are done, so that each measures exactly one."""
+    """Hold back new weights during an evaluation, so that it measures one version."""
     samples: Count | None = None
     """Replies to each prompt. Default: 1, or `rollout.group_size` if a reward takes a group."""
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    """0 is greedy. Default: `rollout.temperature`."""
+    """Sampling temperature; 0 is greedy. Default: `rollout.temperature`."""
     top_p: Fraction | None = None
-    """Default: `rollout.top_p`."""
+    """Nucleus sampling. Default: `rollout.top_p`."""
     top_k: Annotated[int, Meta(ge=-1)] | None = None
-    """Default: `rollout.top_k`."""
+    """Sample from this many tokens. Default: `rollout.top_k`."""
     max_tokens: Count | None = None
-    """Default: `rollout.max_tokens`."""
+    """Most tokens in one reply. Default: `rollout.max_tokens`."""
     pass_reward: float = 1.0
     """The value of `reward.pass_by` from which a reply passes, for pass@k."""
     keep_best: Annotated[bool | Natural, RL_ONLY] = False
-    """Keep the checkpoint that scored best, or this many of the best. It turns `exact` on."""
+    """Keep the best checkpoint, or this many of the best. It turns `exact` on."""
 
 
 class CurriculumConfig(Section, frozen=True):
@@ -190,13 +189,13 @@ class InferenceConfig(Section, frozen=True):
     command: str = "vllm"
     """vLLM's executable, which may live in another environment."""
     replicas: Natural | None = None
-    """Servers to start. Default: chosen, and printed; 1 on a CPU; none beside `urls`."""
+    """Servers to start. Default: planned, or none with `urls`."""
     gpus: Annotated[list[Natural], NEEDS_OWN_SERVERS] = []
-    """The servers' GPUs, counted among the visible ones. Default: chosen, and printed."""
+    """The servers' GPUs, counted among the visible ones. Default: planned."""
     tensor_parallel: Count | None = None
-    """GPUs for each server. Default: chosen, and printed."""
+    """GPUs for each server. Default: planned."""
     args: Annotated[list[str], NEEDS_VLLM, NEEDS_OWN_SERVERS] = []
-    """Further arguments for `vllm serve`. They win over ours."""
+    """Further arguments for `vllm serve`, which override Rollstream's."""
     env: Annotated[dict[str, str], NEEDS_OWN_SERVERS] = {}
     """Further environment variables for the servers."""
     host: str = "127.0.0.1"
@@ -206,10 +205,10 @@ class InferenceConfig(Section, frozen=True):
     urls: list[Annotated[str, Meta(pattern=r"^https?://[^/]+")]] = []
     """Servers started by someone else. Each address that a name resolves to is one server."""
     transport: Literal["auto", Transport] = "auto"
-    """`auto`: `nccl` across GPUs, `ipc` on the same GPU, else `disk`. `gloo` is `nccl` for CPUs.
-    `delta` sends only the changed weights, through the run folder."""
+    """`auto` is `nccl` across GPUs, `ipc` on one GPU, and otherwise `disk`. `gloo` is `nccl` for
+    CPUs. `delta` sends only the changed weights."""
     verify_every: Annotated[Count, NOT_TINKER, NEEDS_DELTA] = 50
-    """With `delta`, the most versions between two checks that servers have the exact weights."""
+    """With `delta`, the most versions between checks of the servers' weights."""
     sleep: bool = False
     """Servers give up their GPU memory while the learner trains. Sets `run_ahead` to 0."""
     start_timeout: Positive = 1200.0
@@ -235,7 +234,8 @@ class RedisConfig(Section, frozen=True):
     """The queue."""
 
     url: str = ""
-    """Such as `redis://:password@host:6379`. Default: `$ROLLSTREAM_REDIS_URL`, else our own."""
+    """Such as `redis://:password@host:6379`. Default: `$ROLLSTREAM_REDIS_URL`, else the run's
+    own."""
     timeout: Positive = 300.0
     """Seconds that a running process keeps trying to reconnect."""
 

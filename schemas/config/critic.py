@@ -32,7 +32,7 @@ class CriticConfig(Section, frozen=True):
     lora_rank: Natural | None = None
     """Train an adapter of this rank, or with 0 all weights. Default: `learner.lora_rank`."""
     lr: NonNegative | None = None
-    """Its learning rate, at the peak of the learner's schedule. Default: 5 times `learner.lr`."""
+    """Its peak learning rate. Default: 5 times `learner.lr`."""
     warmup_steps: Natural = 0
     """The critic's first steps, in which the policy stays as it is."""
     value_clip: Positive | None = None

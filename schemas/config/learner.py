@@ -76,9 +76,9 @@ class LearnerConfig(Section, frozen=True):
     marks = (NOT_TINKER,)
 
     ranks: Annotated[Count | None, ALL_COMMANDS] = None
-    """Processes on each machine. Default: one for each of the learner's GPUs, or 1."""
+    """Processes on each machine. Default: one for each GPU, or 1."""
     gpus: Annotated[list[Natural], ALL_COMMANDS] = []
-    """The learner's GPUs, counted among the visible ones. Default: chosen, and printed."""
+    """The learner's GPUs, counted among the visible ones. Default: planned."""
     nodes: Count = 1
     """Machines that the learner spans; each runs `rollstream learner`."""
     rendezvous: Annotated[str, NEEDS_NODES] = ""
@@ -88,11 +88,11 @@ class LearnerConfig(Section, frozen=True):
     timeout: Annotated[Positive, ALL_COMMANDS] = 600.0
     """Seconds that a rank waits for the others before the learner starts again."""
     replicate: Annotated[bool | None, NEEDS_NODES] = None
-    """Shard within each machine only, and give each a whole copy. Default: if memory allows."""
+    """Give each machine a whole copy of the model. Default: planned."""
     context_parallel: Annotated[Count, ALL_COMMANDS] = 1
-    """Ranks that share the tokens of a micro-batch, and so of one long sequence."""
+    """Ranks that share each sequence's tokens."""
     expert_parallel: Annotated[Count, ALL_COMMANDS] = 1
-    """Ranks that share the experts of a layer. Tokens are sent to the rank that has theirs."""
+    """Ranks that share each layer's experts."""
 
     groups_per_step: Count = 32
     """Usable groups in a batch."""
@@ -103,7 +103,7 @@ class LearnerConfig(Section, frozen=True):
     filter_zero_variance: bool = True
     """Leave a group whose rewards are all equal out of the batch."""
     filter_by: Annotated[str, RL_ONLY, NEEDS_FILTER, NOT_WITH_TEACHER, NOT_WITH_CRITIC] = ""
-    """The part of the reward that this filter looks at, by its name. Default: the whole reward."""
+    """The part of the reward that this filter looks at. Default: the whole reward."""
 
     advantage: Annotated[str, RL_ONLY] = "grpo"
     """`grpo`, `dr_grpo`, `rloo`, `per_turn`, `gae`, or your own as `file.py:function`."""
@@ -134,8 +134,8 @@ class LearnerConfig(Section, frozen=True):
     sequence_ratio_bounds: Annotated[tuple[UpToOne, FromOne] | None, RL_ONLY, NEEDS_RL_LOSS] = None
     """`[low, high]`: mask an episode whose ratios' geometric mean lies outside."""
     score_centering: Annotated[bool, RL_ONLY, NEEDS_RL_LOSS] = False
-    """Subtract the gradient's expectation under the sampler, whose top logprobs are then logged.
-    `loss` then defaults to `reinforce`."""
+    """Subtract the gradient's expectation under the sampler. `loss` then defaults to
+    `reinforce`."""
     entropy_coef: Annotated[NonNegative, RL_ONLY, NEEDS_RL_LOSS] = 0.0
     """Weight of a bonus for the policy's entropy."""
     max_logprob_gap: Annotated[NonNegative | None, ALL_COMMANDS] = None
@@ -149,7 +149,7 @@ class LearnerConfig(Section, frozen=True):
     """Weight of the KL divergence from the teacher, beside the reward's advantage."""
 
     replay_routing: Annotated[bool, RL_ONLY] = False
-    """Send each token through the experts that the server chose for it, which are then logged."""
+    """Send each token through the experts that the server chose for it."""
     balance_coef: NonNegative = 0.0
     """Weight of the loss that evens out the experts' load. It costs a further forward pass."""
 
@@ -158,7 +158,7 @@ class LearnerConfig(Section, frozen=True):
     passes_per_batch: Annotated[Count, RL_ONLY] = 1
     """How many times a step makes those updates, as PPO's epochs do."""
     lr: NonNegative = 1e-6
-    """AdamW's learning rate, at the peak of the schedule."""
+    """AdamW's peak learning rate."""
     warmup_steps: Natural = 0
     """Steps over which the learning rate rises to `lr`."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -171,7 +171,7 @@ class LearnerConfig(Section, frozen=True):
     """AdamW's decay rates."""
     # A smaller one would be 0 in float32, and an unused weight's update 0 / 0.
     adam_epsilon: Annotated[float, Meta(ge=1e-30, le=1)] = 1e-8
-    """What AdamW adds to the root of a gradient's second moment before it divides by it."""
+    """AdamW's epsilon."""
     weight_decay: NonNegative = 0.0
     """AdamW's weight decay."""
     max_grad_norm: Positive = 1.0
@@ -184,26 +184,26 @@ class LearnerConfig(Section, frozen=True):
     lora_alpha: Annotated[Count, ALL_COMMANDS, NEEDS_LORA] = 32
     """The adapter's output is scaled by `lora_alpha / lora_rank`."""
     lora_targets: Annotated[list[str], NEEDS_LORA] = []
-    """Linear layers to adapt, such as `q_proj`, or `experts`. Default: all the linear ones."""
+    """Linear layers to adapt, such as `q_proj`, or `experts`. Default: all linear layers."""
 
     pack_tokens: Annotated[Count, ALL_COMMANDS] = 8192
     """Token budget of a micro-batch. A longer sequence trains alone, uncut."""
     compile: Annotated[bool | None, ALL_COMMANDS] = None
     """Compile each layer and the logprob head. Default: on GPUs."""
     activation_checkpointing: Annotated[bool | Natural | None, ALL_COMMANDS] = None
-    """How many layers run again in the backward pass. `true`: all. Default: as memory requires."""
+    """How many layers run again in the backward pass. `true`: all. Default: planned."""
     offload_optimizer: bool | None = None
-    """Keep AdamW's state in host memory. Default: if GPU memory is still short."""
+    """Keep AdamW's state in host memory. Default: planned."""
 
     checkpoint_every: Annotated[Count, ALL_COMMANDS] = 25
     """Steps between checkpoints."""
     keep_checkpoints: Count | None = None
-    """Keep only this many of the latest checkpoints. Default: two, and older ones ever more thinly,
-    in at most a quarter of the disk's free room."""
+    """Keep only this many of the latest checkpoints. Default: two, and some older ones in at most a
+    quarter of the free disk."""
     keep_every: Count | None = None
     """Also write a checkpoint every this many steps, and never remove it."""
     max_log_mib: Annotated[Positive, ALL_COMMANDS] = 1024.0
-    """Size of the trained part of the trajectory log that forces a checkpoint, which trims it."""
+    """MiB of trained rollouts in Redis that force a checkpoint, which frees them."""
 
     def __post_init__(self) -> None:
         if self.train_tower and self.lora_rank:

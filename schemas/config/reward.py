@@ -40,7 +40,7 @@ class RewardPart(Section, frozen=True):
     """One of several rewards, whose weighted values add up."""
 
     fn: str = ""
-    """A built-in name, `file.py:function` or `package.module:function`. Default: its own name."""
+    """A built-in name, `file.py:function` or `package.module:function`. Default: NAME."""
     weight: Annotated[float, Meta(ge=-1e12, le=1e12)] = 1.0
     """Multiplies the value. With 0 it is only logged."""
     kwargs: dict[str, Any] = {}
@@ -62,13 +62,13 @@ class RewardConfig(Section, frozen=True):
     marks = (NOT_TINKER,)
 
     fn: Annotated[Rewards, NOT_WITH_ENVIRONMENT] = ""
-    """A built-in name, `file.py:function` or `module:function`; a list of those to add up; or a
-    table of named parts. Default: `math`."""
+    """A built-in name, `file.py:function` or `module:function`; a list to add up; or a table of
+    named parts. Default: `math`."""
     url: Annotated[Url, NEEDS_REWARD_MODEL] = ""
     """The server of the reward `model`, where its `kwargs` name none."""
     pass_by: str | list[str] = []
-    """The part that says whether a reply is right, for pass@k, pass rates and `keep_best`; or a
-    list of parts that must all pass. Default: the one that checks the answer."""
+    """The part, or list of parts, that a reply must pass for pass@k, pass rates and `keep_best`.
+    Default: the part that checks the answer."""
     timeout: Positive = 30.0
     """Seconds that one call may run, not counting its wait for a process."""
     workers: Count = 1
@@ -120,7 +120,7 @@ class TeacherConfig(SourcedSection, frozen=True):
     url: Annotated[Url, RL_ONLY, NEEDS_RL_LOSS] = ""
     """vLLM or the embedded server, with the model's vocabulary. It may hold `user:password@`."""
     model: Annotated[str, NEEDS_TEACHER] = ""
-    """The name that it serves the teacher under. Default: the only one that it lists."""
+    """The teacher's name on that server. Default: the only one listed."""
     api_key: str = ""
     """vLLM's `--api-key`. Default: `$ROLLSTREAM_TEACHER_API_KEY`."""
 

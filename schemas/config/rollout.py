@@ -63,11 +63,13 @@ class DataConfig(Section, frozen=True):
     weights: Annotated[dict[str, NonNegative], RL_ONLY] = {}
     """Share of the prompts by source name; an unlisted source has 1. Empty: by size."""
     prompt_column: str = ""
-    """A column or dotted path. Default: `prompt`, `messages`, `question` or `problem`."""
+    """The prompt's column or dotted path. Default: `prompt`, `messages`, `question` or
+    `problem`."""
     answer_column: str = ""
-    """A column or dotted path. Default: verl's, SkyRL's, `ground_truth`, `answer` or `solution`."""
+    """The answer's column or dotted path. Default: verl's, SkyRL's, `ground_truth`, `answer` or
+    `solution`."""
     system_prompt: str = ""
-    """The first message of every prompt, in place of a row's own system message."""
+    """Every prompt's system message, in place of a row's own."""
     prompt_template: str = ""
     """The user's message, with `{column}` filled in from the row. LaTeX braces stay as they are."""
     min_reward: Annotated[Annotated[float, Meta(ge=-1e15, le=1e15)] | None, SFT_ONLY] = None
@@ -152,15 +154,15 @@ class RolloutConfig(SourcedSection, frozen=True):
     episode_timeout: Annotated[Positive, NEEDS_TURNS] = 600.0
     """Seconds that an episode may spend outside generation before it is truncated."""
     episode_retries: Annotated[Natural, NEEDS_TURNS] = 2
-    """Further tries of an episode that raised. After those, its group is trained without it."""
+    """Further tries of an episode that raised, before it is left out."""
     gateway_host: Annotated[str, Meta(min_length=1), NEEDS_TURNS] = "127.0.0.1"
-    """The address of this machine at which agents, as in sandboxes, reach `episode.base_url`."""
+    """This machine's address in `episode.base_url`, which agents call."""
     concurrency: Count = 512
     """Most groups that one worker has in flight."""
     request_timeout: Annotated[Positive, ALL_COMMANDS] = 1800.0
-    """Seconds after which a request is sent again, with twice as long to take."""
+    """Seconds after which a request is sent again. Each retry doubles it."""
     retries: Annotated[Natural, ALL_COMMANDS] = 2
-    """Times that a healthy server may fail or time out on one request before its task fails."""
+    """Further tries of a request that a healthy server fails."""
     max_failure_streak: Count | None = None
     """Failed tasks in a row that stop the run. Default: 4 times the groups that may be admitted."""
 
