@@ -14,6 +14,7 @@ from rollstream import supervising
 from rollstream.check import check_config
 from rollstream.common.config_files import as_run_name, load_config, load_record
 from rollstream.common.model_files import with_context_length
+from rollstream.common.network import as_published
 from rollstream.common.tuning import collect_less_often
 from rollstream.control import exporting, rescoring, rewinding
 from rollstream.control.offline_eval import evaluate_model
@@ -118,7 +119,7 @@ async def dashboard(config: Config, arguments: Namespace) -> None:
     port = monitor.port if arguments.port is None else arguments.port
     configs = [config, *(config_at(each, arguments.set) for each in arguments.files)]
     async with serving(configs, arguments.host or monitor.host, port) as url:
-        print(f"Dashboard: {url}", flush=True)
+        print(f"Dashboard: {as_published(url)}", flush=True)
         await stop.wait()
 
 

@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
+from rollstream.common.network import as_published
 from rollstream.launch import services, tinker
 from rollstream.launch.cores import usable_cores
 from rollstream.launch.local_redis import LocalRedis, check_queue, live_url, own_redis
@@ -37,7 +38,7 @@ from rollstream.starting import (
 )
 from rollstream.state import base_model, ownership
 from rollstream.state.folder import holder, note_ending
-from rollstream.state.resume import Ending
+from rollstream.state.resume import Ending, has_finished
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,6 +148,8 @@ async def learn(config: Config, start: Start = RESUME) -> Ending:
         held_origin.close()
         await stack.enter_async_context(base_model.leading(base, config.run_folder, store))
         await learner.reset_run(refresh=start.refresh, starts_all=False)
+        if not config.data.train:
+            log.info("data.train is empty, so the run waits for `rollstream enqueue`.")
         stop = on_ctrl_c()
         async with background(watch_folder(config, stop), ownership.keep_leading(config, store)):
             await supervise_role(config, store, stop, "", [learner], [services.syncer(placement)])
@@ -154,14 +157,29 @@ async def learn(config: Config, start: Start = RESUME) -> Ending:
 
 
 async def serve(config: Config) -> None:
+    """Runs this machine's servers until it is stopped, but not while the run is finished."""
     config = attached(config)
     async with joining(config, code={}) as store, base_model.following(config, store) as base:
         config = base.pin(config)
         placement = plan_serving(as_serving(config), visible_gpus(), usable_cores())
-        servers = services.servers(placement, store)
-        for server in servers:
-            server.drains = True
-        await supervise_role(config, store, on_ctrl_c(), log_suffix(), servers, [])
+        stop = on_ctrl_c()
+        while not stop.was_asked:
+            if await has_finished(config, store):
+                log.info("The run is finished. Its servers stay down until it goes on.")
+                await race(stop.wait(), _until_finished_is(False, config, store))
+                continue
+            servers = services.servers(placement, store)
+            for server in servers:
+                server.drains = True
+            await race(
+                supervise_role(config, store, stop, log_suffix(), servers, []),
+                _until_finished_is(True, config, store),
+            )
+
+
+async def _until_finished_is(wanted: bool, config: Config, store: Store) -> None:
+    while await has_finished(config, store) != wanted:
+        await asyncio.sleep(0.5)
 
 
 async def serve_tinker(config: Config) -> None:
@@ -199,7 +217,8 @@ async def _announce_tinker(config: Config, store: Store) -> None:
     while not any(each.role == "tinker" for each in await Registry(store).processes()):
         await asyncio.sleep(0.1)
     host = f"[{config.tinker.host}]" if ":" in config.tinker.host else config.tinker.host
-    log.info("Serving Tinker's API: TINKER_BASE_URL=http://%s:%d", host, config.tinker.port)
+    url = as_published(f"http://{host}:{config.tinker.port}")
+    log.info("Serving Tinker's API: TINKER_BASE_URL=%s", url)
 
 
 @asynccontextmanager

@@ -1,6 +1,7 @@
 """Addresses: ours as another machine sees it, and those behind a server's name."""
 
 import asyncio
+import os
 import socket
 from urllib.parse import urlsplit
 
@@ -12,6 +13,12 @@ def address_towards(url: str) -> str:
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((urlsplit(url).hostname or "127.0.0.1", 9))
         return str(probe.getsockname()[0])
+
+
+def as_published(url: str) -> str:
+    """Our own URL as the user opens it. A container's port has another address on its host."""
+    address = os.environ.get("ROLLSTREAM_PUBLISHED_ADDRESS")
+    return urlsplit(url)._replace(netloc=address).geturl() if address else url
 
 
 def interface_with(address: str) -> str | None:

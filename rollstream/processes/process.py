@@ -109,15 +109,15 @@ def on_signal(*signals: signal.Signals) -> asyncio.Event:
 class Stop(asyncio.Event):
     """Set at each request to stop. A supervisor takes a second one as "do not wait"."""
 
-    _was_asked = False
+    was_asked = False
 
     def set(self) -> None:
-        self._was_asked = True
+        self.was_asked = True
         super().set()
 
     def ask_once(self) -> None:
         """Never counts as a second request. It is for signals that repeat, such as SIGHUP."""
-        if not self._was_asked:
+        if not self.was_asked:
             self.set()
 
 

@@ -180,8 +180,8 @@ class Sandbox(Section, frozen=True):
             problem = str(error)
         return (
             f"{problem} It needs bubblewrap 0.7 or later (apt install bubblewrap), and user "
-            "namespaces, which a container must allow. To run a model's programs with all your "
-            "rights instead, set unsafe_no_sandbox = true"
+            "namespaces, which deploy/seccomp.json allows in a container. To run a model's "
+            "programs with all your rights instead, set unsafe_no_sandbox = true"
         )
 
 

@@ -213,6 +213,14 @@ async def mark_finished(config: Config, store: Store) -> None:
     write_atomically(config.run_folder.finished, msgspec.json.encode(finished))
 
 
+async def has_finished(config: Config, store: Store) -> bool:
+    """As Redis says, or as the run folder does if this Redis has never seen the learner."""
+    counters = await store.counters()
+    if "incarnation" in counters:
+        return bool(counters.get("finished"))
+    return config.run_folder.finished.exists()
+
+
 async def reopen(run: RunFolder, store: Store) -> None:
     """Marks a finished run as having more to do."""
     await Backlog(store).reopen()
