@@ -3,12 +3,16 @@
 #   docker compose -f docker-compose.yml -f docker-compose.cpu.yml up -d
 
 x-cpu: &cpu
-  build:
-    args:
-      BASE_IMAGE: python:3.12-slim-bookworm
-      TORCH_INDEX: https://download.pytorch.org/whl/cpu
+  image: ${COMPOSE_PROJECT_NAME}-cpu
 
 services:
+  image:
+    <<: *cpu
+    build:
+      args:
+        BASE_IMAGE: python:3.12-slim-bookworm
+        TORCH_INDEX: https://download.pytorch.org/whl/cpu
+
   pod: !reset null
 
   learner:

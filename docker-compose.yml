@@ -1,8 +1,8 @@
 # Two or more GPUs, with weights sent over NCCL. Settings are in .env.example, and the manual is
 # docs/deployment.md.
 #
-#   docker compose up -d
-#   docker compose run --rm cli rollstream enqueue config.toml train.jsonl --epochs 2 --close
+#   docker compose up
+#   docker compose run --rm cli rollstream status config.toml
 
 x-project: &project
   type: bind
@@ -17,22 +17,31 @@ x-container: &container
   security_opt: ["no-new-privileges:true"]
   logging: {driver: local}
 
+x-image: &image
+  image: ${COMPOSE_PROJECT_NAME}-gpu
+  pull_policy: never
+
 x-role: &role
-  <<: *container
-  build:
-    context: .
-    args:
-      BASE_IMAGE: &base vllm/vllm-openai:v0.35.0
+  <<: [*container, *image]
   volumes: [*project, "cache:/cache"]
   env_file: [{path: .env, required: false}]
-  environment:
+  environment: &environment
     HF_TOKEN:
     REDIS_ADDRESS: redis:6379
     ROLLSTREAM_CONFIG: &config ${ROLLSTREAM_CONFIG:-config.toml}
-  depends_on:
-    redis: &healthy {condition: service_healthy}
+  depends_on: &basics
+    image: &started {condition: service_started}
+    redis: {condition: service_healthy}
   # Longer than run.drain_timeout.
   stop_grace_period: 90s
+
+# For the roles that start bubblewrap, the sandbox of the `code` reward and the `python` tool.
+x-sandbox: &sandbox
+  security_opt:
+    - no-new-privileges:true
+    - seccomp=deploy/seccomp.json
+    # Docker's AppArmor profile forbids every mount, and Compose cannot load another.
+    - apparmor=unconfined
 
 x-gpus: &gpus
   # NCCL uses NVLink only between processes with the same host name and /dev/shm, and hands memory
@@ -57,6 +66,15 @@ x-health: &health
 # Compose stops services in the reverse order of depends_on. Workers therefore drain while there
 # are servers and scorers, and servers while there is a syncer.
 services:
+  # Builds the image of all roles, and starts no container.
+  image:
+    <<: *image
+    build:
+      context: .
+      args:
+        BASE_IMAGE: vllm/vllm-openai:v0.35.0
+    scale: 0
+
   redis:
     <<: *container
     image: redis:7.4-bookworm
@@ -66,7 +84,7 @@ services:
       --maxmemory-policy noeviction --lua-time-limit 600000 --rdbcompression no
     environment:
       HOME: /data
-      PUBLISHED_ADDRESS: 127.0.0.1:${REDIS_PORT:-6390}
+      ROLLSTREAM_PUBLISHED_ADDRESS: 127.0.0.1:${REDIS_PORT:-6390}
     ports: ["127.0.0.1:${REDIS_PORT:-6390}:6379"]
     volumes: [*project, "redis:/data", "./deploy:/opt/rollstream/deploy:ro"]
     stop_grace_period: 60s
@@ -87,7 +105,8 @@ services:
     shm_size: ${SHM_SIZE:-80gb}
 
   learner:
-    <<: [*role, *gpus]
+    # Its evaluator plays episodes too.
+    <<: [*sandbox, *role, *gpus]
     # It has the server's settings, so that both work out the same placement.
     command:
       - rollstream
@@ -98,9 +117,7 @@ services:
       - --set=inference.host=0.0.0.0
       - --set=inference.gpus=[${INFERENCE_GPUS:-0}]
       - --set=learner.gpus=[${LEARNER_GPUS:-1}]
-    depends_on:
-      redis: *healthy
-      pod: &started {condition: service_started}
+    depends_on: {<<: *basics, pod: *started}
     # It exits with 0 when the run is finished, and then stays down.
     restart: on-failure:10
     # Longer than learner.timeout, which is what it gets to end its step and write a checkpoint.
@@ -121,25 +138,22 @@ services:
       - --set=inference.host=0.0.0.0
       - --set=inference.gpus=[${INFERENCE_GPUS:-0}]
       - --set=learner.gpus=[${LEARNER_GPUS:-1}]
-    depends_on:
-      redis: *healthy
-      pod: *started
-      learner: *started
+    depends_on: {<<: *basics, pod: *started, learner: *started}
     healthcheck:
       <<: *health
       test: [CMD, sh, /opt/rollstream/deploy/entrypoint.sh, health, server]
 
   scorer:
-    <<: *role
+    <<: [*sandbox, *role]
     command: [rollstream, worker, scorer, *config]
     healthcheck:
       <<: *health
       test: [CMD, sh, /opt/rollstream/deploy/entrypoint.sh, health, scorer]
 
   rollout:
-    <<: *role
+    <<: [*sandbox, *role]
     command: [rollstream, worker, rollout, *config]
-    depends_on: {redis: *healthy, vllm: *started, scorer: *started}
+    depends_on: {<<: *basics, vllm: *started, scorer: *started}
     healthcheck:
       <<: *health
       test: [CMD, sh, /opt/rollstream/deploy/entrypoint.sh, health, rollout]
@@ -147,6 +161,9 @@ services:
   dashboard:
     <<: *role
     command: [rollstream, dashboard, *config, --host, 0.0.0.0, --port, "8400"]
+    environment:
+      <<: *environment
+      ROLLSTREAM_PUBLISHED_ADDRESS: 127.0.0.1:${DASHBOARD_PORT:-8400}
     ports: ["127.0.0.1:${DASHBOARD_PORT:-8400}:8400"]
     # The check has no token, so a refusal also shows that the dashboard is up.
     healthcheck:
@@ -161,16 +178,13 @@ services:
   tinker:
     <<: *role
     profiles: [tinker]
-    build:
-      context: .
-      args: {BASE_IMAGE: *base, EXTRA: tinker}
     # On this address it does not start without TINKER_API_KEY.
     command: [rollstream, tinker, &tinker "${TINKER_CONFIG:-tinker.toml}", --port, "8500", --set=tinker.host=0.0.0.0]
     environment:
-      HF_TOKEN:
+      <<: *environment
       TINKER_API_KEY:
-      REDIS_ADDRESS: redis:6379
       ROLLSTREAM_CONFIG: *tinker
+      ROLLSTREAM_PUBLISHED_ADDRESS: 127.0.0.1:${TINKER_PORT:-8500}
     ports: ["127.0.0.1:${TINKER_PORT:-8500}:8500"]
     deploy: *devices
     ulimits: {memlock: -1}
@@ -181,7 +195,7 @@ services:
 
   # For `docker compose run --rm cli rollstream ...`. The profile keeps `up` from starting it.
   cli:
-    <<: *role
+    <<: [*sandbox, *role]
     profiles: [cli]
     restart: "no"
 

@@ -12,11 +12,15 @@ from rollstream.common.config_files import load_config
 from rollstream.pipeline.registry import Registry
 from rollstream.pipeline.store import connect
 from rollstream.schemas.errors import InputError
+from rollstream.state.resume import has_finished
 
 
 async def complaint(config_file: str, roles: list[str]) -> str | None:
     config = load_config(config_file)
     async with connect(config.redis.url, config.run.name) as store:
+        if roles == ["server"] and await has_finished(config, store):
+            # It has let go of its GPUs.
+            return None
         registry = Registry(store)
         here = [each for each in await registry.processes() if each.host == socket.gethostname()]
         if absent := set(roles) - {each.role for each in here}:

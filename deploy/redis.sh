@@ -10,7 +10,7 @@ if [ ! -s .rollstream/redis-password ]; then
     od -An -N24 -tx1 -w24 /dev/urandom | tr -d ' ' >.rollstream/redis-password
 fi
 password=$(cat .rollstream/redis-password)
-echo "redis://:$password@$PUBLISHED_ADDRESS" >.rollstream/redis-url
+echo "redis://:$password@$ROLLSTREAM_PUBLISHED_ADDRESS" >.rollstream/redis-url
 
 # In a file, since every user of the host can read a command line.
 echo "requirepass $password" >"$HOME/password.conf"

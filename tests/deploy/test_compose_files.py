@@ -13,6 +13,7 @@ from tests.deploy.compose import CONFIG, OVERRIDES, program, resolve, settings_o
 from tests.support.manual import PAGES, ROOT, commands, shell
 
 ROLES = ("learner", "vllm", "rollout", "scorer", "dashboard")
+SANDBOX = ["seccomp=deploy/seccomp.json", "apparmor=unconfined"]
 
 
 @pytest.fixture(scope="module")
@@ -52,18 +53,23 @@ def test_only_redis_the_dashboard_and_tinker_are_published_and_only_on_loopback(
 
 
 def test_no_service_shares_more_with_the_host_than_the_project(services):
-    for service in services.values():
+    for name in services.keys() - {"image"}:
+        service = services[name]
         assert "host" not in (service.get(key) for key in ("network_mode", "pid", "ipc"))
         assert not service.get("privileged") and not service.get("cap_add")
-        assert service["security_opt"] == ["no-new-privileges:true"]
+        options = SANDBOX if name in ("learner", "rollout", "scorer", "cli") else []
+        assert service["security_opt"] == ["no-new-privileges:true", *options]
         writable = [each for each in service.get("volumes", []) if not each.get("read_only")]
         assert {each["target"] for each in writable if each["type"] == "bind"} <= {"/project"}
 
 
 def test_every_role_has_the_same_image_project_and_cache(services):
-    for name in (*ROLES, "cli"):
-        for key in ("build", "volumes", "environment"):
-            assert services[name][key] == services["learner"][key]
+    assert [name for name in services if "build" in services[name]] == ["image"]
+    for name in (*ROLES, "cli", "tinker"):
+        service = services[name]
+        assert (service["image"], service["pull_policy"]) == (services["image"]["image"], "never")
+        assert "image" in service["depends_on"]
+        assert service["volumes"] == services["learner"]["volumes"]
     project, cache = services["learner"]["volumes"]
     assert Path(project["source"]).parts[-2:] == CONFIG.parent.parts[-2:]
     assert project in services["redis"]["volumes"]
@@ -78,11 +84,9 @@ def test_every_role_has_a_real_command_a_health_check_and_a_restart_policy(servi
         assert restart == ("on-failure" if name == "learner" else "unless-stopped")
 
 
-def test_tinker_starts_only_on_request_with_its_extra_and_a_run_of_its_own(services):
+def test_tinker_starts_only_on_request_with_a_run_of_its_own(services):
     tinker = services["tinker"]
-    assert (tinker["profiles"], tinker["depends_on"].keys()) == (["tinker"], {"redis"})
-    base = services["learner"]["build"]["args"]
-    assert tinker["build"]["args"] == base | {"EXTRA": "tinker"}
+    assert (tinker["profiles"], tinker["depends_on"].keys()) == (["tinker"], {"image", "redis"})
     config = load_config(CONFIG.with_name(parser().parse_args(tinker["command"][1:]).config))
     assert config.run.name != load_config(CONFIG).run.name
 
@@ -110,14 +114,10 @@ def test_the_manuals_commands_have_real_flags_and_services(stacks):
     assert named and set(named) <= stacks["two-gpus"].keys()
 
 
-def test_the_default_project_waits_for_enqueue():
-    assert load_config(CONFIG).data.train == []
-
-
 def test_the_gpu_image_is_built_on_the_supported_vllm(stacks):
     version = re.search(r'"vllm==(.*?)"', (ROOT / "pyproject.toml").read_text())[1]
     image = f"vllm/vllm-openai:v{version}"
-    assert stacks["two-gpus"]["vllm"]["build"]["args"] == {"BASE_IMAGE": image}
+    assert stacks["two-gpus"]["image"]["build"]["args"] == {"BASE_IMAGE": image}
     assert f"ARG BASE_IMAGE={image}\n" in (ROOT / "Dockerfile").read_text()
 
 
@@ -156,8 +156,9 @@ def test_ipc_shares_namespaces_and_keeps_the_server_on_loopback(stacks, tiny_mod
 
 def test_the_cpu_file_asks_for_no_gpu(stacks):
     assert "pod" not in stacks["cpu"]
-    assert stacks["cpu"]["vllm"]["depends_on"].keys() == {"redis", "learner"}
-    assert stacks["cpu"]["learner"]["depends_on"].keys() == {"redis"}
+    assert stacks["cpu"]["image"]["image"] != stacks["two-gpus"]["image"]["image"]
+    assert stacks["cpu"]["vllm"]["depends_on"].keys() == {"image", "redis", "learner"}
+    assert stacks["cpu"]["learner"]["depends_on"].keys() == {"image", "redis"}
     for service in stacks["cpu"].values():
         assert not {"deploy", "network_mode", "pid", "ipc"} & service.keys()
         assert "vllm" not in service.get("build", {}).get("args", {}).get("BASE_IMAGE", "")

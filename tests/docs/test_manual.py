@@ -18,8 +18,8 @@ ON_ONE_MACHINE = [each for each in commands(*PAGES) if re.match(r"rollstream \w+
 TUTORIAL = ROOT / "docs/tutorial.md"
 NOT_RUN = {
     "it is the command that runs these tests": r"make test(-all)?$",
-    "it needs a Docker engine or a cluster": r"\b(docker (compose|build)|kubectl) ",
-    "it needs a GPU": r"benchmarks\.throughput 1\.5b|^CUDA_VISIBLE_DEVICES=",
+    "it needs a registry or a cluster": r"\b(docker push|kubectl) ",
+    "it needs a GPU": r"benchmarks\.throughput 1\.5b|^(CUDA_VISIBLE_DEVICES|INFERENCE_GPUS)=",
 }
 
 
