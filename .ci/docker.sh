@@ -30,6 +30,7 @@ step() { echo "docker.sh [${SECONDS}s] $*"; }
 download() { apt-get download -qq -o APT::Sandbox::User=root "$@"; }
 
 step "the engine"
+apt-get update -qq
 download docker.io containerd runc tini crun
 for package in ./*.deb; do dpkg -x "$package" ../root; done
 
