@@ -213,6 +213,7 @@ def _weighted(by_group: list[list[Selection]], normalize_by: str | int) -> list[
 
 
 def _processed(shares: list[list[MicroBatchPlan]]) -> int:
+    """The tokens that the model reads in a pass. A shared prefix counts once in a micro-batch."""
     return sum(micro.stored for share in shares for micro in share)
 
 

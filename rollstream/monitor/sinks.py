@@ -1,7 +1,8 @@
 """Sends metrics.jsonl and eval.jsonl on to TensorBoard and Weights & Biases.
 
 Each sink has a process of its own, where it can hang, crash or print without harm. It flushes and
-ends when its standard input closes, so also when the run is killed.
+ends when its standard input closes, so also when the run is killed. If the sink's own process is
+killed, one step may be sent twice, and W&B may lack what it had not yet uploaded.
 """
 
 import asyncio

@@ -1,7 +1,9 @@
 """Estimates of what a learner's rank and a server hold in memory, in bytes, by part.
 
 A rank's parts add up to what torch's allocator reserves, which `python -m benchmarks.null_gpu`
-checks. `longest` is the number of tokens in the longest sequence.
+checks. The figures for vLLM, NCCL and the CUDA context are reasoned, not measured.
+
+`longest` is the number of tokens in the longest sequence.
 """
 
 import math

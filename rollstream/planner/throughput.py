@@ -3,6 +3,9 @@
 It is an estimate, which no run on a GPU has checked. It takes every GPU for an H100 or H200, and
 every server for vLLM. The constants marked "fitted" make it agree with the rates of vLLM alone and
 of a learner alone, for one 1.5B model on one H200. The others are reasoned from the hardware.
+
+It assumes that no group is filtered, and that rewards and tools take no time. Filtering, like
+replies that are longer than assumed, calls for more servers than it plans.
 """
 
 from collections import Counter
