@@ -95,7 +95,7 @@ items:
             - {name: shm, emptyDir: {medium: Memory, sizeLimit: 80Gi}}
           containers:
             - <<: &role
-                image: rollstream:0.1.0
+                image: rollstream:0.2.0
                 securityContext: *unprivileged
                 envFrom: [{secretRef: {name: rollstream}}]
                 env:
