@@ -43,7 +43,9 @@ class TrajectoryBuilder:
             index = len(trajectory.segments)
             trajectory.segments.append(segment)
         start = len(segment.versions) // 4
-        trajectory.turns.append(TurnRecord(index, start, len(completion.token_ids), agent=agent))
+        trajectory.truncated = completion.finish_reason == "length"
+        turn = TurnRecord(index, start, len(completion.token_ids), 0.0, agent, trajectory.truncated)
+        trajectory.turns.append(turn)
         if completion.mask_sizes:
             earlier = segment.mask_sizes.ljust(len(segment.versions), b"\0")
             segment.mask_sizes = earlier + completion.mask_sizes
@@ -55,7 +57,6 @@ class TrajectoryBuilder:
         segment.versions += completion.versions.tobytes()
         trajectory.completion = completion.text
         trajectory.tokens += len(completion.token_ids)
-        trajectory.truncated = completion.finish_reason == "length"
         self.replies += 1
         return segment
 

@@ -184,6 +184,8 @@ class TurnRecord(Struct, array_like=True):
     reward: float = 0.0
     agent: str = ""
     """Whose turn it was, where the workflow said so."""
+    is_cut_off: bool = False
+    """It ran out of tokens before the model ended it."""
 
 
 class TurnContext(Struct, array_like=True):

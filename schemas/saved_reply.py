@@ -24,6 +24,8 @@ from rollstream.schemas.messages import (
 )
 
 _OUTCOMES = ("trained", "filtered", "requeued", "failed", "held_out")
+CUT_OFF = "cut_off"
+"""Marks a reply that the model did not end, so that it is not taught to end there."""
 
 
 class SeenConversation(NamedTuple):
@@ -76,6 +78,8 @@ class SavedReply(msgspec.Struct):
     """If there are several turns."""
     turn_agents: list[str] = []
     """If the workflow named any."""
+    cut_turns: list[int] = []
+    """The turns that ran out of tokens. Without `messages`, `truncated` says so."""
     turn_advantages: list[float] = []
     """What each turn was trained with. Empty if it was not trained, or a critic gave them."""
 
@@ -174,6 +178,8 @@ class SavedReply(msgspec.Struct):
             for turn, path in enumerate(conversations(contexts))
             if turn not in raw and turn not in left_out
         }
+        cut = self.cut_turns if self.messages else [0] * self.truncated
+        unended = {each.added[-1] for turn, each in enumerate(contexts) if turn in cut}
         found = []
         while left:
             path, toolset = next(reversed(left.values()))
@@ -182,6 +188,7 @@ class SavedReply(msgspec.Struct):
                 message = messages[index]
                 if left.get(index) == (path[:length], toolset):
                     del left[index]
+                    message = message | {CUT_OFF: True} if index in unended else message
                 elif message.get("role") in ("assistant", INSERTED):
                     message = message | {"role": "assistant", "weight": 0}
                 talk.append(message)

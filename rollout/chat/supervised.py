@@ -33,7 +33,7 @@ from rollstream.schemas.messages import (
     as_messages,
     packed,
 )
-from rollstream.schemas.saved_reply import SavedReply
+from rollstream.schemas.saved_reply import CUT_OFF, SavedReply
 
 _PLACEHOLDER = uuid.uuid4().hex
 
@@ -83,7 +83,8 @@ def supervised_examples(
     if not chat.tokenizer.chat_template:
         prompt = chat.render(row.prompt)
         reply = [*chat.encode(_whole_text(messages[-1])), chat.tokenizer.eos_token_id]
-        yield prompt + reply, [False] * len(prompt) + [True] * len(reply)
+        mask = [False] * len(prompt) + [True] * (len(reply) - 1) + [CUT_OFF not in messages[-1]]
+        yield prompt + reply, mask
         return
     if chat.rendered.begins(messages):
         messages = [_without_end(chat, each) for each in messages]
@@ -96,9 +97,25 @@ def supervised_examples(
             if not text.startswith(whole):
                 yield _encode(chat, whole, spans)
                 spans = []
-            spans.append((shared_length(opening, text), len(text)))
+            start = shared_length(opening, text)
+            learnt = _as_far_as_said(chat, message, text[start:])
+            spans.append((start, start + len(learnt)))
             whole = text
     yield _encode(chat, whole, spans)
+
+
+def _as_far_as_said(chat: Chat, reply: Message, rendered: str) -> str:
+    """Leaves off what the template has added to close a reply that was cut off."""
+    if CUT_OFF not in reply:
+        return rendered
+    rendered = chat.ends.without_end(rendered).removesuffix(chat.tokenizer.eos_token or "")
+    if "tool_calls" in reply:
+        return rendered
+    reasoning, plain = split_reasoning(chat.template.escaper.message(reply))
+    last = plain["content"].strip() or reasoning.strip()
+    before, found, _ = rendered.rpartition(last) if last else ("", "", "")
+    # A template may have changed the text, as by quoting it.
+    return before + found if found or not last else rendered
 
 
 def _conversations_in(saved: SavedReply, row: Row, left_out: set[int]) -> Iterator[Row]:
@@ -282,7 +299,7 @@ class SftExampleBuilder:
         least = self._min_reward
         left_out = set() if least is None else saved.turns_below(least)
         parts = _conversations_in(saved, row, left_out)
-        examples = [each for part in parts for each in self._examples(part)]
+        examples = [each for part in parts for each in self._examples(part) if each.versions]
         for sequence in saved.raw_sequences:
             if any(end > start and turn not in left_out for turn, start, end in sequence.replies):
                 examples.append(self._of_ids(sequence, saved, row, left_out))

@@ -21,7 +21,9 @@ from rollstream.schemas.config import Config, ModelConfig
 from rollstream.schemas.config.rollout import DataConfig
 from rollstream.schemas.errors import InputError
 from rollstream.schemas.messages import NOT_SAMPLED, FailedEpisode, Failure, Row, Trajectory
+from rollstream.schemas.run_folder import RunFolder
 from rollstream.schemas.saved_reply import SavedReply
+from rollstream.state.checkpoints import Checkpoint, Checkpoints
 from rollstream.state.diagnostics import describe_waste
 from rollstream.state.jsonl import read_lines
 from rollstream.state.records import rollout_lines, summarise
@@ -114,6 +116,27 @@ async def test_a_line_without_contexts_is_one_conversation(builder, turns):
     assert learnt(builder, line) == sampled_by(script)
 
 
+@pytest.mark.parametrize("turns", [None, 3])
+@pytest.mark.parametrize(
+    "cut", ["It is", "<think>It is", '<tool_call>{"name": "add", "arguments": {}}</tool_call>']
+)
+async def test_sft_does_not_teach_a_reply_to_end_where_it_was_cut_off(turns, cut):
+    async def workflow(episode, row):
+        messages = episode.prompt
+        for _ in range(turns):
+            messages += [await episode.chat(messages, TOOLS), user("More")]
+
+    closing = REWRITING.replace(
+        "m.content.split('</think>')[-1]",
+        "m.content ~ ('</think>' if '<think>' in m.content else '')",
+    )
+    script = Script(cut, f"Whole{END}", cut)
+    async with scripted(script, closing, history="template") as rig:
+        [line] = saved(await rig.roll_out(turns and workflow, FEW_SHOT))
+    builder = SftExampleBuilder(ModelConfig(path=SMOL, chat_template=closing))
+    assert learnt(builder, line) == sampled_by(script)
+
+
 async def by_ids(episode, row):
     """Raw turns that go on from each other and from a chat, and one that branches off."""
     encode, talk = episode.tokenizer.encode, [user("Chat")]
@@ -178,6 +201,7 @@ def test_sft_trains_the_line_of_a_model_without_a_chat_template(tiny_model):
     line["columns"] = {"Completion": "9"}
     builder = SftExampleBuilder(ModelConfig(path=str(tiny_model)))
     assert learnt(builder, line) == [[3, 4, 5], [3, 4, 5, EOS]]
+    assert learnt(builder, line | {"truncated": True}) == [[3, 4, 5]]
 
 
 def test_sft_reads_a_runs_rollouts_for_rejection_sampling(tmp_path, tiny_model):
@@ -185,14 +209,24 @@ def test_sft_reads_a_runs_rollouts_for_rejection_sampling(tmp_path, tiny_model):
     folder.step(1, ("trained", with_a_failed_try(group("a", (0, 2), prompt="1", reply="2"))))
     folder.step(2, ("filtered", group("b", (1, 1), prompt="3", reply="4")))
 
-    def replies(least):
+    def conversations(least):
         data = {"train": [f"{folder.path}/rollouts/*.jsonl"], "min_reward": least, "shuffle": False}
         tables = {"model": {"path": str(tiny_model)}, "data": data, "run": {"dir": str(tmp_path)}}
-        return [ids_of(each) for [each] in sft._conversations(msgspec.convert(tables, Config))]
+        return sft._conversations(msgspec.convert(tables, Config))
+
+    def replies(least):
+        return [ids_of(each) for [each] in conversations(least)]
 
     assert replies(1) == [[3, 4, EOS], [5, 6, EOS], [5, 6, EOS]]
     with pytest.raises(InputError, match="min_reward = 3"):
         replies(3)
+    # A run that has trained on all rows must not go on with them in spite of the filter.
+    trained = sft._checksum(conversations(None)[:2])
+    begun = Checkpoint(
+        run_id="run", step=1, settings={}, kind="sft", trained=2, data_checksum=trained
+    )
+    Checkpoints(RunFolder(tmp_path)).commit(begun, keep=1)
+    assert len(replies(1)) == 3
 
 
 def test_sft_trains_nothing_that_failed(builder):
