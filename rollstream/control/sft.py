@@ -93,11 +93,12 @@ def _rows(config: Config) -> Iterator[Row]:
 
 def _conversations(config: Config) -> list[Conversation]:
     """Every epoch's conversations, in the order in which they are trained."""
-    conversations = _read(config, SftExampleBuilder(config.model, config.data.min_reward))
+    builder = partial(SftExampleBuilder, config.model, config.data.min_reward)
+    conversations = _read(config, builder())
     saved = Checkpoints(config.run_folder).latest()
     if saved and saved.step and saved.data_checksum != _checksum(conversations[: saved.trained]):
         # A run that began under release 0.1.0 goes on with that release's examples.
-        return _read(config, SftExampleBuilder(config.model, adds_eos=False))
+        return _read(config, builder(adds_eos=False))
     return conversations
 
 
