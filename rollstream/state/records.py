@@ -263,6 +263,7 @@ def _rewards(made: Trajectory) -> dict[str, Any]:
 
 
 def _episode(made: Trajectory) -> dict[str, Any]:
+    cut_turns = [number for number, turn in enumerate(made.turns) if turn.is_cut_off]
     line = {
         "episode": made.number,
         "tokens": made.tokens,
@@ -271,7 +272,7 @@ def _episode(made: Trajectory) -> dict[str, Any]:
         "completion_ids": array("i", made.sampled_ids).tolist(),
         "turn_tokens": made.turn_lengths if len(made.turns) > 1 else None,
         "turn_agents": made.turn_agents if any(made.turn_agents) else None,
-        "cut_turns": made.contexts and [n for n, turn in enumerate(made.turns) if turn.is_cut_off],
+        "cut_turns": cut_turns if made.contexts else None,
         "messages": made.messages,
         "contexts": made.contexts,
         "toolsets": made.toolsets,
