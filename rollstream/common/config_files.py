@@ -16,7 +16,13 @@ import msgspec
 import tomli_w
 from msgspec.structs import replace
 
-from rollstream.common.free_form import DECLARED_OPTIONS, Tables, first_not_saved, withheld
+from rollstream.common.free_form import (
+    DECLARED_OPTIONS,
+    NOT_SAVED,
+    Tables,
+    first_not_saved,
+    withheld,
+)
 from rollstream.common.imports import allow_imports_from
 from rollstream.common.text import remember_secrets, without_secrets
 from rollstream.schemas.config import SETTINGS, SOURCED, Config
@@ -161,6 +167,25 @@ def to_toml(config: Config) -> str:
     return tomli_w.dumps(public)
 
 
+def without_secret(override: str, config: Config) -> str:
+    """One of the config's overrides, with `NOT_SAVED` if it has a value that `to_toml` omits."""
+
+    def is_public(value: Any) -> bool:
+        if isinstance(value, dict | list):
+            return all(map(is_public, value.values() if isinstance(value, dict) else value))
+        return str(value) in public or isinstance(value, bool)
+
+    (key, _, text), public = override.partition("="), to_toml(config)
+    return override if is_public(_parsed(text)) else f"{key}={NOT_SAVED}"
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return text
+
+
 def _key_of(override: str) -> Key:
     """As in TOML, a name with a dot in it stands in quotes."""
     names = re.split(r'\.(?=(?:[^"]*"[^"]*")*[^"]*$)', override.partition("=")[0].strip())
@@ -177,10 +202,7 @@ def _apply(override: str, tables: Tables) -> Key:
         tables = tables.setdefault(name, {})
         if not isinstance(tables, dict):
             raise InputError(f"--set {key}: {name} is not a table.")
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
-        value = text
+    value = _parsed(text)
     # A name or a commit may well look like a number or a date.
     takes_text = _type_of((*parents, last)) in (str, str | None)
     tables[last] = text if takes_text and not isinstance(value, str) else value

@@ -11,8 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from rollstream.common.config_files import to_toml
-from rollstream.common.free_form import NOT_SAVED
+from rollstream.common.config_files import without_secret
 from rollstream.common.text import printable
 from rollstream.schemas.config import Config
 from rollstream.schemas.errors import InputError
@@ -90,12 +89,10 @@ def _free_name(config: Config, step: int) -> str:
 def save(found: Rescoring, config: Config) -> None:
     """Writes a new file in rescorings/, without any `--set` value that a saved config omits."""
     if found.command:
-        public, words = to_toml(config), shlex.split(found.command)
+        words = shlex.split(found.command)
         for index, word in enumerate(words[1:], 1):
-            key, _, value = word.partition("=")
-            is_given = words[index - 1] == "--set" and not key.startswith("run.")
-            if is_given and value.strip("\"'") not in public:
-                words[index] = f"{key}={NOT_SAVED}"
+            if words[index - 1] == "--set" and not word.startswith("run."):
+                words[index] = without_secret(word, config)
         found = replace(found, command=shlex.join(words))
     file = config.run_folder.new_rescoring()
     try:

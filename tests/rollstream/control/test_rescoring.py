@@ -111,7 +111,8 @@ async def test_it_names_the_step_and_the_way_back_and_adds_only_its_own_file(sav
     append_lines(saved.run.held_out_of(8), held_out)
     (tmp_path / "hunter2").touch()
     secret = f'reward.fn={{m = {{fn = "reward.py:mended", kwargs.table = "{tmp_path}/hunter2"}}}}'
-    before, found = saved.files(), await saved.rescored(secret)
+    harmless = "learner.lr=1e-5", 'rollout.stop=["a", "b"]', "data.shuffle=false"
+    before, found = saved.files(), await saved.rescored(secret, *harmless)
     assert figures(found.steps)[3:5] == [(5, 0.5, 0.5, 0, 0), (6, 0.5, 0, 1, 0)]
     assert [(x.step, x.old_reward, x.new_reward) for x in found.held_out] == [(8, 1, 0.5)]
     assert (found.parts_at, found.unsaved_steps) == (6, 1)
@@ -122,7 +123,7 @@ async def test_it_names_the_step_and_the_way_back_and_adds_only_its_own_file(sav
     [file] = saved.run.rescorings.iterdir()
     assert saved.files() == before | {file: file.read_bytes()}
     kept = msgspec.json.decode(file.read_bytes(), type=Rescoring)
-    assert "hunter2" not in kept.command
+    assert "hunter2" not in kept.command and set(harmless) < set(shlex.split(kept.command))
     assert msgspec.structs.replace(kept, command=found.command) == found
 
 
