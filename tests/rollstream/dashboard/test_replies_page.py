@@ -197,6 +197,19 @@ async def test_a_link_or_a_reload_shows_the_same_group_where_the_reader_was(brow
         await expect(page.locator("#searched")).to_have_text("No group matches.")
 
 
+async def test_a_link_to_a_group_lands_on_it_below_long_held_out_replies(browser, tmp_path):
+    folder = Folder(tmp_path)
+    folder.step(1)
+    folder.evaluation(1, [1, 1], group("e", [0.0] * 8, reply="line\n" * 30))
+    async with opened(browser, folder) as page:
+        address = page.url.partition("#")[0]
+        await page.goto("about:blank")
+        await page.goto(address + "#group=1:0:task-1")
+        await expect(page.locator("#held-out article")).to_have_count(8)
+        await polled(page)
+        await expect(page.locator("#group .facts").first).to_be_in_viewport(timeout=5000)
+
+
 async def test_while_a_branch_fills_no_batch_the_newest_group_comes_first(browser, tmp_path):
     folder = Folder(tmp_path)
     folder.checkpoint(70, origin_run="another", origin_step=70)
