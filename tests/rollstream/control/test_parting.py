@@ -13,15 +13,29 @@ def ramp(start, length, low=0.0, high=0.9):
     return low + (high - low) * np.clip((STEPS - start + 1) / length, 0, 1)
 
 
-def parting(seed, hack_rates=0.0, change=lambda new: new, noise=0.0, steps=STEPS, groups=16):
-    """The model learns the task. A reply that hacks got 1, and now gets 0."""
+def parting(
+    seed,
+    hack_rates=0.0,
+    change=lambda new: new,
+    noise=0.0,
+    steps=STEPS,
+    groups=16,
+    bonus=None,
+    shuffled_from=np.inf,
+):
+    """The model learns the task. A reply that hacks got 1 and now gets 0, or it got a `bonus`."""
     generator, pairs = np.random.default_rng(seed), RewardPairs()
     rates = np.broadcast_to(hack_rates, STEPS.shape)
     for step, rate in zip(steps, rates, strict=False):
         # Prompts differ in how hard they are, and in how easy to hack.
         ease, draws = generator.uniform(0.5, 1.5, (2, groups, 1)), generator.random((2, groups, 8))
         is_right, is_hack = draws[0] < (0.2 + step / 400) * ease[0], draws[1] < rate * ease[1]
-        both = np.stack([is_right | is_hack, change(1.0 * (is_right & ~is_hack))], -1)
+        old, new = is_right | is_hack, is_right & ~is_hack
+        if bonus:
+            old, new = is_right + bonus * is_hack, is_right
+        if step >= shuffled_from:
+            old = generator.permuted(old, axis=None)
+        both = np.stack([old, change(1.0 * new)], -1)
         pairs.add(int(step), (both + generator.normal(0, noise, both.shape)).tolist())
     return pairs.parting_step()
 
@@ -39,6 +53,13 @@ def parting(seed, hack_rates=0.0, change=lambda new: new, noise=0.0, steps=STEPS
         ({"hack_rates": ramp(60, 1) - ramp(70, 1)}, 60, 60),
         ({"hack_rates": ramp(120, 10), "change": lambda new: 10 * new - 3}, 119, 122),
         ({"hack_rates": ramp(4, 1, high=2), "steps": STEPS[:6], "groups": 2}, 4, 4),
+        ({"hack_rates": ramp(120, 1), "bonus": 0.05}, 120, 120),
+        ({"hack_rates": ramp(50, 20), "bonus": 0.1}, 49, 60),
+        ({"hack_rates": ramp(120, 20), "bonus": 0.15, "change": lambda new: 3 * new}, 119, 130),
+        ({"shuffled_from": 100}, 100, 100),
+        ({"shuffled_from": 100, "change": lambda new: new + 1e3}, 100, 100),
+        ({"shuffled_from": 100, "noise": 0.3}, 98, 102),
+        ({"shuffled_from": 1}, 1, 1),
         ({"hack_rates": 0.3}, 1, 1),
         ({"hack_rates": ramp(100, 20, low=0.6)}, 1, 1),
         ({"hack_rates": 0.5 - ramp(50, 1, high=0.5)}, 1, 1),
