@@ -194,11 +194,11 @@ class Signature:
             "log_extra": lambda *args, **kwargs: None,
         }
         # Replies from a file may lack these, and a made-up value would give a wrong score.
-        if any(reply.completion and not reply.token_ids for reply in replies):
-            if "completion_ids" in self._required:
-                raise TaskError(
-                    "needs `completion_ids`, and these completions came without token ids"
-                )
+        without_ids = [reply for reply in replies if reply.completion and not reply.token_ids]
+        if without_ids and "completion_ids" in self._required:
+            raise TaskError("needs `completion_ids`, and these completions came without token ids")
+        # One that was written by hand has 0 tokens, and so an empty list.
+        if any(reply.tokens for reply in without_ids):
             del offered["completion_ids"]
         if any(reply.version == NOT_SAMPLED for reply in replies):
             del offered["trainer_state"]

@@ -25,6 +25,8 @@ from rollstream.workers.scorer.pool import RewardPool, warn_of_idle_parts
 
 Places = list[str]
 """Where some lines are in their file, in words."""
+_LIVE = {"note": "As its workflow gave it in the run."}
+_FAILED = {"note": "It failed in the run, and got no reward there."}
 
 
 async def score_lines(config: Config, source: str) -> int:
@@ -33,22 +35,28 @@ async def score_lines(config: Config, source: str) -> int:
     async with pool_outside_the_run(config) as pool:
         scorer = SavedScorer(config, pool, _folder_of(source))
         for places, lines in _read(config, source):
-            if isinstance(lines, list):
-                (row, scores), live = await scorer.score(lines), list(map(has_live_reward, lines))
-            else:
+            if not isinstance(lines, list):
                 row, reply = _written_by_hand(config, source, lines, places[0])
-                scores, live = [await _score_alone(pool, row, reply)], [False]
-            if row.source not in sources and not all(live):
+                scores, notes = [await _score_alone(pool, row, reply)], [dict[str, str]()]
+            elif lines[0].outcome == "failed" and not lines[0].messages:
+                print_json({"reward": None} | _FAILED)
+                continue
+            else:
+                (row, scores), notes = await scorer.score(lines), list(map(_note_on, lines))
+            if row.source not in sources and any(note != _LIVE for note in notes):
                 sources.add(row.source)
                 warn_of_idle_parts(config.reward, row.source)
-            for where, score, is_live in zip(places, scores, live, strict=True):
+            for where, score, note in zip(places, scores, notes, strict=True):
                 if isinstance(score, TaskError):
                     failed = True
                     print_json({"reward": None, "error": f"{where}: {score}"})
                 else:
-                    note = {"note": "As its workflow gave it in the run."} if is_live else {}
                     print_json({"reward": score.reward, "rewards": score.rewards} | note)
     return int(failed)
+
+
+def _note_on(saved: SavedReply) -> dict[str, str]:
+    return _FAILED if saved.outcome == "failed" else _LIVE if has_live_reward(saved) else {}
 
 
 def _read(

@@ -216,12 +216,23 @@ async def test_it_refuses_a_run_without_replies_and_a_reward_that_keeps_hanging(
 )
 async def test_a_line_that_lacks_what_the_reward_reads_gets_no_score(saved, reward, answer, lack):
     line = {"task_id": "t-0.0", "step": 1, "outcome": "trained", "prompt": "?", "answer": answer}
-    line |= {"completion": "right"} | ({"columns": {}} if reward == "ids" else {})
+    line |= {"completion": "right", "tokens": 1} | ({"columns": {}} if reward == "ids" else {})
     append_lines(saved.run.rollouts_of(1), [line])
     config = load_config(saved.file, [f"reward.fn=reward.py:{reward}"])
     assert await score_lines(config, str(saved.run.rollouts_of(1))) == bool(lack)
     score = json.loads(saved.capfd.readouterr().out)
     assert (score["reward"] is None and lack in score["error"]) if lack else score["reward"] == 1
+
+
+async def test_a_failed_task_gets_no_score_and_a_failed_try_is_marked(saved):
+    line = {"task_id": "t-0.0", "step": 1, "outcome": "failed", "prompt": "?", "reason": "boom"}
+    line |= {"completion": None, "reward": None, "columns": {}}
+    tried = line | {"tokens": 1, "messages": [{"role": "assistant", "content": "right"}]}
+    append_lines(saved.run.rollouts_of(1), [line, tried])
+    assert await score_lines(saved.config, str(saved.run.rollouts_of(1))) == 0
+    scores = list(map(json.loads, saved.capfd.readouterr().out.splitlines()))
+    assert [each["reward"] for each in scores] == [None, 1]
+    assert all("failed in the run" in each["note"] for each in scores)
 
 
 SEES_ALL = """
