@@ -75,10 +75,11 @@ CONTROL_TOKEN_START = re.compile(
 
 _PIECE = re.compile(r"""[^\s=:@,;&?/'"]+""")
 _COMMONPLACE = re.compile(r"(?i)-?\d{1,2}(\.\d{1,2})?|\W{0,3}|true|false|yes|no|on|off|none|auto")
-# Shells, schedulers and libraries set these to words such as "root", "base" and "train".
+# Shells, schedulers, images and libraries set these to words such as "root", "copy" and "train".
 _SYSTEM_VARIABLE = re.compile(
     r"USER(NAME)?|LOGNAME|HOSTNAME|LANG(UAGE)?|TZ|(COLOR)?TERM|EDITOR|VISUAL|PAGER|COLUMNS|LINES"
-    r"|(LC|XDG|TERM|CONDA|SLURM|NCCL|NVIDIA|TORCHELASTIC|GITHUB|RUNNER)_\w+|ROLE_NAME"
+    r"|(LC|XDG|TERM|CONDA|SLURM|NCCL|NVIDIA|TORCHELASTIC|GITHUB|RUNNER|UV)_\w+|ROLE_NAME"
+    r"|NVARCH|ROLLSTREAM_CONFIG"
 )
 
 
@@ -231,7 +232,7 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, str]]:
 
 
 def _is_systems_word(name: str, value: str) -> bool:
-    is_word = re.fullmatch(r"[A-Za-z]{1,15}|\d{1,3}", value)
+    is_word = re.fullmatch(r"[A-Za-z]{1,15}|\d{1,3}|x86_64|[\w./-]+\.toml", value)
     return bool(is_word and _SYSTEM_VARIABLE.fullmatch(name)) and not may_be_secret(name, value)
 
 

@@ -286,6 +286,17 @@ def test_what_most_texts_have_is_hidden_only_after_its_name(config_with, monkeyp
     )
 
 
+def test_the_variables_of_vllms_image_leave_a_log_readable(config_with, monkeypatch):
+    harmless = {"UV_HTTP_TIMEOUT": "500", "UV_LINK_MODE": "copy", "NVARCH": "x86_64"}
+    private = {"UV_INDEX_OURS_PASSWORD": "marlin", "UV_INDEX": "https://example.org/a7f3"}
+    for name, value in (harmless | private | {"ROLLSTREAM_CONFIG": "config.toml"}).items():
+        monkeypatch.setenv(name, value)
+    config_with({})
+    log = "500 Internal Server Error: cannot copy config.toml to /usr/lib/x86_64-linux-gnu"
+    assert redacted_output(log) == log
+    assert [redacted_output(each) for each in private.values()] == [f"<{x}>" for x in private]
+
+
 async def test_a_servers_log_has_none_of_its_arguments(tmp_path):
     args = ["--pin", "482", "--seat=47", "--hf-overrides", '{"a": {"b": ["marlin", 9315]}}']
     config = loaded(tmp_path, {"inference.args": args, "inference.env": {"LICENSE": "tuna"}})
