@@ -29,6 +29,8 @@ x-role: &role
     HF_TOKEN:
     REDIS_ADDRESS: redis:6379
     ROLLSTREAM_CONFIG: &config ${ROLLSTREAM_CONFIG:-config.toml}
+    # The key of the run folder's digests must outlive the volumes.
+    XDG_STATE_HOME: /project/.rollstream
   depends_on: &basics
     image: &started {condition: service_started}
     redis: {condition: service_healthy}

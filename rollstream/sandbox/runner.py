@@ -180,7 +180,8 @@ class Sandbox(Section, frozen=True):
             problem = str(error)
         return (
             f"{problem} It needs bubblewrap 0.7 or later (apt install bubblewrap), and user "
-            "namespaces, which deploy/seccomp.json allows in a container. To run a model's "
+            "namespaces. A container gets those from deploy/seccomp.json, and Ubuntu's host from "
+            "`sysctl kernel.apparmor_restrict_unprivileged_userns=0`. To run a model's "
             "programs with all your rights instead, set unsafe_no_sandbox = true"
         )
 

@@ -39,7 +39,7 @@ REWARD = """
 import os, time
 from extra import is_same
 
-def counted(completion, answer, number):
+def counted(completion, answer, number, licence):
     while os.path.exists("hold"):
         time.sleep(0.05)
     with open("scored", "a") as file:
@@ -112,7 +112,7 @@ class FedRun:
             "tiny",
             run={"name": "fed"},
             data={"train": []},
-            reward={"fn": "reward.py:counted", "timeout": 300},
+            reward={"fn": "reward.py:counted", "timeout": 300, "kwargs": {"licence": "marlin"}},
             learner={"filter_zero_variance": False},
             **sections,
         ).rename(project / "config.toml")
@@ -285,6 +285,7 @@ def test_the_cpu_file_learns_through_scaling_crashes_and_a_down(built, tiny_mode
     outputs = [each.lstat() for each in stack.project.glob("runs/**/*")]
     assert {f"{each.st_uid}:{each.st_gid}" for each in outputs} == {OWNER}
     assert stat.S_IMODE((stack.project / ".rollstream").stat().st_mode) == 0o700
+    assert (stack.project / ".rollstream/rollstream/digest-key").exists()
     wanted = {"appendonly": "yes", "maxmemory-policy": "noeviction", "lua-time-limit": "600000"}
     client = redis.Redis.from_url(url, decode_responses=True)
     assert stack.engine.call(client.config_get, *wanted) == wanted
@@ -388,6 +389,8 @@ def test_the_tinker_profile_serves_the_sdk_through_a_restart(built, tiny_model):
     stack.wait(lambda: stack.is_healthy("tinker"))
     stack.shell("docker compose stop tinker")
     assert stack.state("tinker")["ExitCode"] == 0
+    stack.shell(shown("docker compose --profile tinker down"))
+    assert stack.shell("docker ps --all --quiet") == ""
 
 
 PYTHON_TOOL = """
