@@ -72,7 +72,8 @@ class RewardPairs:
         old, new, _ = _covariances(whole)
         # Rewards that are the same for all replies have no spread, but still rounding errors.
         size = np.sqrt(whole[1, 1] / whole[0, 0])
-        return gaps, squares, max(scale * np.sqrt(old), np.sqrt(new), 1e-4 * size, 1e-12)
+        spread = max(scale * np.sqrt(old), np.sqrt(new), 1e-4 * size, 1e-12)
+        return gaps, squares, float(spread)
 
 
 def _where_it_shifts(gaps: Sums, spread: float) -> int | None:
