@@ -107,12 +107,13 @@ class FedRun:
     def __init__(self, stack, model, **sections):
         self.stack, self.enqueued, project = stack, 0, stack.project
         shutil.copytree(model, project / "tiny")
+        counted = {"fn": "reward.py:counted", "kwargs": {"licence": "marlin"}}
         tiny_config(
             project,
             "tiny",
             run={"name": "fed"},
             data={"train": []},
-            reward={"fn": "reward.py:counted", "timeout": 300, "kwargs": {"licence": "marlin"}},
+            reward={"fn": {"counted": counted}, "timeout": 300},
             learner={"filter_zero_variance": False},
             **sections,
         ).rename(project / "config.toml")

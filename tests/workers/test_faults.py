@@ -181,6 +181,8 @@ def test_bad_gradients_are_skipped_and_a_streak_of_failures_stops_the_run(tiny_r
     assert run.metrics()[1]["grad_norm"] is run.metrics()[1]["loss"] is None
     assert run.metrics()[1]["logprob_gap"] < 1e-3, "the weights are as they were"
 
+    # During a step, the terminal tells of filtered groups before the learner has read them.
+    run.wait(lambda: run.status()["waiting_on"].startswith("prompts"))
     (tmp_path / "hopeless.jsonl").write_text('{"prompt": "1 2", "answer": "never"}\n' * 40)
     run.call("enqueue", tmp_path / "hopeless.jsonl")
     run.wait(lambda: any("all filtered" in each for each in run.status()["warnings"]))

@@ -42,8 +42,12 @@ def states(seen):
     return [state for state, _ in itertools.groupby(each["state"] for each in seen)]
 
 
-def has_server(status):
-    return any(each["state"] in ("ready", "updating") for each in status["servers"])
+def is_up(status):
+    """A server may have the weights before the learner's next heartbeat says that it has loaded."""
+    has_loaded = any(
+        each["activity"] not in (None, Activity.LOADING) for each in status["processes"]
+    )
+    return has_loaded and any(each["state"] in ("ready", "updating") for each in status["servers"])
 
 
 @pytest.mark.long
@@ -76,7 +80,7 @@ def test_a_branch_has_a_baseline_and_true_states_and_its_broken_reward_is_named(
     assert "starting" not in states(statuses(run, train, lambda _: False))
     assert run.status()["state"] == "stopped"
     train = run.start(set=["run.steps=6000"])
-    *before, serving = statuses(run, train, has_server)
+    *before, serving = statuses(run, train, is_up)
     assert states(before) == ["stopped", "starting"] and serving["state"] != "starting"
     assert {each["step_limit"] for each in before if each["processes"]} == {6000}
 
