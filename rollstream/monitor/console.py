@@ -142,10 +142,12 @@ def _unreported_trouble(status: Status) -> str:
         is_elsewhere = each.host != socket.gethostname()
         if each.role == "rollout" and each.warning and (is_unread or is_elsewhere):
             return each.warning
-    # Of a dry spell, too, the learner tells only once it reads the groups.
-    spells = [each.dry_spell for each in status.processes if each.role == "rollout"]
-    if any(each.dry_spell for each in status.processes if each.role == "learner"):
+    # Of a dry spell, too, the learner tells only once it reads the groups. One that has just
+    # ended may have told of it already.
+    learners = [each for each in status.processes if each.role == "learner"]
+    if not learners or any(each.dry_spell for each in learners):
         return ""
+    spells = [each.dry_spell for each in status.processes if each.role == "rollout"]
     return next((each for each in spells if each in status.warnings), "")
 
 

@@ -93,3 +93,12 @@ async def test_a_worker_tells_of_a_broken_reward_during_a_long_step(tmp_path, re
         await worker.beat()
         status = await live_status(Config(run=RunConfig(dir=str(tmp_path))), store)
     assert status.warnings == [_unreported_trouble(status)] == ["All filtered."]
+
+
+async def test_a_dry_spell_is_not_told_again_when_the_learner_ends(tmp_path, redis_server):
+    async with connect(redis_server.url, "demo") as store:
+        worker = Heartbeat(store, 60, "rollout")
+        worker.process.dry_spell = "All filtered."
+        await worker.beat()
+        status = await live_status(Config(run=RunConfig(dir=str(tmp_path))), store)
+    assert status.warnings == ["All filtered."] and not _unreported_trouble(status)
