@@ -5,6 +5,7 @@ import json
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -181,6 +182,10 @@ def write_export(
     if source.chat_template:
         tokenizer.chat_template = source.chat_template
     tokenizer.save_pretrained(folder)
+    # safetensors ignores the umask, so a server under another user could read all but the weights.
+    for file in folder.glob("*.safetensors"):
+        with suppress(OSError):  # Some mounts have fixed modes.
+            shutil.copymode(folder / "tokenizer_config.json", file)
 
 
 def _untrained(

@@ -149,6 +149,16 @@ def test_export_in_several_files_loads_whole(tmp_path):
     assert flat(parameters(plain_model(tmp_path / "export"))).equal(weights_of(trainer))
 
 
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o077, 0o600)])
+def test_every_exported_file_follows_the_umask(tiny_model, tmp_path, umask, mode):
+    trainer, before = Trainer(config_for(tiny_model)), os.umask(umask)
+    try:
+        trainer.export(tmp_path)
+    finally:
+        os.umask(before)
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {mode}
+
+
 def test_model_with_missing_weights_is_refused(tmp_path):
     file = write_model(tmp_path, "qwen3") / "model.safetensors"
     save_file({n: t.clone() for n, t in load_file(file).items() if n != "lm_head.weight"}, file)
