@@ -113,9 +113,8 @@ async def show_progress(config: Config, store: Store) -> None:
             elif not any(each.warning or each.dry_spell for each in status.processes):
                 has_warned = False
             figures = describe_step(status.metrics)
-            waiting = (
-                f"waiting on {status.waiting_on}" if status.state in ("starting", "waiting") else ""
-            )
+            is_waiting = status.state in ("starting", "waiting") and status.waiting_on
+            waiting = f"waiting on {status.waiting_on}" if is_waiting else ""
             summary = for_terminal(", ".join(filter(None, [figures, waiting])))
             step = status.metrics.get("step", status.step)
             if not bar.disable:
