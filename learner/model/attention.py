@@ -19,6 +19,9 @@ from rollstream.learner.parallel.context import ContextPart
 
 PACKED = "rollstream_packed"
 LARGEST_FUSED_HEAD = 256
+# torch's kernel for CPUs skips hidden scores only in whole blocks of 512 keys. So in a sequence of
+# a few such blocks, it is given this many queries at a time, with just the keys that they see.
+CPU_QUERIES, SHORT_SEQUENCE = 128, 2048
 # The kernel has always taken fewer key heads than query heads. Newer torch wants to be told.
 _GROUPED: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -239,10 +242,11 @@ def _attend_from_end(
 ) -> Tensor:
     """The queries belong to the last of the keys. Tensors are [batch, tokens, heads, size]."""
     queries, keys = q.shape[1], k.shape[1]
+    if q.is_cpu and keys <= SHORT_SEQUENCE:
+        return _attend_short(q, k, v, scale, window)
     before, blanks, mask = keys - queries, 0, None
     if before >= queries or (window and window < keys):
-        visible = q.new_ones(queries, keys, dtype=torch.bool).tril(before)
-        mask = visible.triu(before + 1 - window) if window else visible
+        mask = _visible(queries, keys, window, q.device)
     elif before:
         # `is_causal` lines up the first query with the first key. It skips the hidden half of the
         # scores, which a mask cannot, and that pays for a few blank queries in front.
@@ -252,6 +256,43 @@ def _attend_from_end(
         q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
     ).transpose(1, 2)
     return output[:, blanks:] if blanks else output
+
+
+def _attend_short(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
+) -> Tensor:
+    """The query heads of a key head become rows of one head, which makes the products larger."""
+    key_heads, group = k.shape[2], q.shape[2] // k.shape[2]
+    rows = math.ceil(q.shape[1] / math.ceil(q.shape[1] / CPU_QUERIES))
+    visible = _visible(rows, k.shape[1], window, q.device).repeat_interleave(group, 0)
+    # Each block's mask is a corner of this one, so the backward pass keeps no other.
+    bias = q.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+    outputs = []
+    for block, keys, values in _blocks(q, k, v, rows, window):
+        folded = block.unflatten(2, (key_heads, group)).transpose(1, 2).flatten(2, 3)
+        corner = bias[-folded.shape[2] :, -keys.shape[1] :]
+        output = scaled_dot_product_attention(
+            folded, keys.transpose(1, 2), values.transpose(1, 2), corner, scale=scale
+        )
+        outputs.append(output.unflatten(2, (-1, group)).transpose(1, 2))
+    return torch.cat(outputs, dim=1).flatten(2, 3)
+
+
+def _blocks(
+    q: Tensor, k: Tensor, v: Tensor, rows: int, window: int | None
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """So many queries at a time, with the keys and values that any of them sees."""
+    end = k.shape[1] - q.shape[1]
+    for block in q.split(rows, dim=1):
+        start, end = end, end + block.shape[1]
+        seen = slice(max(start + 1 - window, 0) if window else 0, end)
+        yield block, k[:, seen], v[:, seen]
+
+
+def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+    """bool[queries, keys], where the queries belong to the last of the keys."""
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    return visible.triu(keys - queries + 1 - window) if window else visible
 
 
 def _look_ahead(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
@@ -298,16 +339,14 @@ def attend_in_blocks(
 
     No scores are saved: the backward pass computes each block's again.
     """
-    batch, queries, heads, size = q.shape
+    batch, _, heads, size = q.shape
     keys = k.shape[1]
     most_keys = min(keys, window + MOST_QUERIES) if window else keys
     budget = BLOCK_SCORES["cpu" if q.is_cpu else "cuda"]
     rows = min(max(budget // (batch * heads * most_keys), 1), MOST_QUERIES)
-    outputs, end = [], keys - queries
-    for block in q.split(rows, dim=1):
-        start, end = end, end + block.shape[1]
-        seen = slice(max(start + 1 - window, 0) if window else 0, end)
-        inputs = block, k[:, seen], v[:, seen], scale or size**-0.5, window, cap, sinks
+    outputs = []
+    for block in _blocks(q, k, v, rows, window):
+        inputs = *block, scale or size**-0.5, window, cap, sinks
         outputs.append(checkpoint(_block, *inputs, use_reentrant=False, preserve_rng_state=False))
     return torch.cat(outputs, dim=1)
 
@@ -327,10 +366,7 @@ def _block(
     scores = torch.einsum("bqhgd,bkhd->bhgqk", grouped, k.float())
     if cap:
         scores = (scores / cap).tanh() * cap
-    visible = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    if window:
-        visible = visible.triu(keys - queries + 1 - window)
-    scores = scores.masked_fill(~visible, -torch.inf)
+    scores = scores.masked_fill(~_visible(queries, keys, window, q.device), -torch.inf)
     if sinks is not None:
         column = sinks.float().view(key_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
         scores = torch.cat([scores, column], dim=-1)

@@ -43,6 +43,20 @@ def test_kernel_is_asked_for_the_same_attention_as_the_loop(monkeypatch, window)
     torch.testing.assert_close(attention.flash(*arguments), attention.by_shape(*arguments))
 
 
+@pytest.mark.parametrize("window", [None, 1, 8, 100, 200])
+@pytest.mark.parametrize(("short", "queries"), [(0, 128), (2048, 128), (2048, 4)])
+def test_loop_has_the_same_gradients_with_and_without_blocks(monkeypatch, short, queries, window):
+    monkeypatch.setattr(attention, "varlen_attn", documented_kernel)
+    monkeypatch.setattr(attention, "SHORT_SEQUENCE", short)
+    monkeypatch.setattr(attention, "CPU_QUERIES", queries)
+    results = []
+    for attend in (attention.flash, attention.by_shape):
+        q, k, v, layout = inputs()
+        output = attend(q, k, v, layout, 0.3, window)
+        results.append([output, *torch.autograd.grad(output, (q, k, v), torch.randn(q.shape))])
+    torch.testing.assert_close(*results, atol=2e-5, rtol=1e-5)
+
+
 def test_torch_accepts_the_kernel_call_and_saves_no_copy_of_keys_for_each_query_head():
     q, k, v, layout = inputs("meta", torch.bfloat16)
     output = attention.flash(q, k, v, layout, 0.3, 3)
