@@ -31,12 +31,8 @@ def use_onednn() -> torch.library.Library:
 
 
 def for_few_rows(weight: Tensor) -> Tensor:
-    """A linear layer's weight, stored column by column where oneDNN then need not copy it."""
-    return (
-        weight.T.contiguous().T
-        if weight.dtype == torch.float32 and _gains_from_onednn()
-        else weight
-    )
+    """A linear layer's weight, stored column by column, which oneDNN and MKL read faster."""
+    return weight.T.contiguous().T if weight.is_cpu and weight.dtype == torch.float32 else weight
 
 
 def _gains_from_onednn() -> bool:

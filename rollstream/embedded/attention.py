@@ -19,9 +19,12 @@ from rollstream.embedded.images import PromptImages
 QUERY_CHUNK = 512
 # A decoding step's softmax works on blocks of this many keys, and never pads to the longest.
 BLOCK = 32
+# A sequence's tokens take turns among this many runs of `BLOCK` slots. A decoding step is bound by
+# memory, and a core fetches several runs at once a fifth faster than one.
+RUNS = 4
+MAX_PROMPTS = 64
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-MAX_PROMPTS = 64
 
 
 @dataclass(eq=False)
@@ -57,8 +60,9 @@ class Cache:
         """[capacity, layers, k]: the experts that each slot's token was sent to, if recorded."""
         self._prompts: OrderedDict[tuple[str | None, bytes], CachedPrompt] = OrderedDict()
         self._holders = np.zeros(capacity, np.int32)
+        slots = np.arange(capacity)
         # A stack, so that the operating system never has to back the slots at its bottom.
-        self._free = np.arange(capacity)
+        self._free = np.lexsort((slots % BLOCK, slots // (RUNS * BLOCK)))
         self._free_count = capacity
 
     def extend(self, shared: np.ndarray, length: int) -> np.ndarray | None:
@@ -215,7 +219,10 @@ class ForwardPass:
             self._patterns[shape] = self._pattern(*shape)
         pattern = self._patterns[shape]
         rows = query.transpose(0, 1).reshape(-1, size)
-        scores = torch.sparse.sampled_addmm(pattern.sparse, rows, keys.view(-1, size).T, beta=0)
+        # In place, since a new result would copy the pattern's indices.
+        scores = torch.sparse.sampled_addmm(
+            pattern.sparse, rows, keys.view(-1, size).T, beta=0, out=pattern.sparse
+        )
         weights, peaks, sums = pattern.exponentials(scoring.capped(scores.values()))
         if scoring.sinks is not None:
             sums += (scoring.sinks.float().repeat(count) - peaks).exp()

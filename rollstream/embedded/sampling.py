@@ -150,8 +150,8 @@ def _sample_rows(logits: Tensor, params: list[SamplingParams], draws: list[float
     for row, p in enumerate(params):
         if p.temperature and (p.top_k > 0 or p.top_p < 1):
             _truncate(logits[row], p.top_k, p.top_p)
-    logprobs = logits.log_softmax(-1)
-    cumulative = logits.softmax(-1).cumsum(-1, dtype=torch.float64)
+    probabilities = logits.softmax(-1)
+    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
     targets = cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:]
     # With NaN logits the search runs off the end.
     tokens = torch.searchsorted(cumulative, targets).clamp(max=vocab_size - 1)
@@ -159,12 +159,11 @@ def _sample_rows(logits: Tensor, params: list[SamplingParams], draws: list[float
         if not p.temperature:
             tokens[row] = logits[row].argmax()
 
-    sampled = list(
-        map(Logprob.of, tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist())
-    )
+    logprobs = probabilities.gather(1, tokens).log()
+    sampled = list(map(Logprob.of, tokens[:, 0].tolist(), logprobs[:, 0].tolist()))
     for row, (token, p) in enumerate(zip(sampled, params, strict=True)):
         if p.logprobs:
-            values, ids = logprobs[row].topk(min(p.logprobs, vocab_size))
+            values, ids = logits[row].log_softmax(-1).topk(min(p.logprobs, vocab_size))
             best = map(Logprob.of, ids.tolist(), values.tolist())
             others = [other for other in best if other.token_id != token.token_id]
             token.top_logprobs = [Logprob(token.token_id, token.logprob), *others]
