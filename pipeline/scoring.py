@@ -24,6 +24,8 @@ from rollstream.schemas.messages import Reply, Row, Score, Scoring, decode, enco
 # How long Redis keeps a job. A caller that still waits then submits it again.
 JOB_SECONDS = 24 * 3600
 RESULT_SECONDS = 60
+# While the queue is empty, a scorer waits for a new job to wake it, but no longer than this.
+IDLE_SECONDS = 0.5
 MAX_ERROR = 100_000
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,8 @@ class LeasingWorker(arq.worker.Worker):
         self.store, self.lease_ms = store, int(lease * 1000)
 
     async def start_jobs(self, job_ids: list[bytes]) -> None:
+        if not job_ids:
+            await self.store.redis.blpop(self.store.key("submitted"), IDLE_SECONDS)
         # A job stays on the queue while it runs, and arq would ask Redis about it at every poll.
         new = [id for id in job_ids if id.decode() not in self.tasks]
         if not new:

@@ -32,7 +32,8 @@ Keys start with `rollstream:{NAME}:`, so runs can share a server.
   acts once.
 - `servers`, `ready`, `ready_versions`, `processes`, `deadlines`, `alive:ROLE`, `grace`, `restarts`,
   `events`: the registry.
-- `scoring`, `scores:WORKER`: arq's queue, and the results for each worker.
+- `scoring`, `submitted`, `scores:WORKER`: arq's queue, the list on which idle scorers wait for a
+  job, and the results for each worker.
 - `commands`, `command_log`, `order:CLIENT`, `results:CLIENT:N`: in a session, or under `rollstream
   tinker`: the command log, its checkpoint, the commands that wait for an earlier one, and each
   answer.

@@ -12,9 +12,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Self
@@ -115,6 +117,13 @@ class Child:
                 pass_fds=pass_fds,
                 start_new_session=True,
             )
+        self._ended: Future[int] = Future()
+        # So that a cancelled `wait` does not cancel it for the others.
+        self._ended.set_running_or_notify_cancel()
+        threading.Thread(target=self._note_end, daemon=True).start()
+
+    def _note_end(self) -> None:
+        self._ended.set_result(self._tether.wait())
 
     async def __aenter__(self) -> Self:
         try:
@@ -169,9 +178,7 @@ class Child:
         return False
 
     async def wait(self) -> int:
-        while (code := self.code) is None:
-            await asyncio.sleep(0.05)
-        return code
+        return await asyncio.wrap_future(self._ended)
 
     async def end(self, how: signal.Signals, timeout: float) -> None:
         """Ask it to end, and wait a while."""
