@@ -111,7 +111,8 @@ async def train(
         await learner.reset_run(refresh=start.refresh, starts_all=True)
         started()
         pool, elsewhere = services.pool(config), cluster.services(config)
-        rest = [services.syncer(placement), *services.servers(placement, store), *elsewhere]
+        servers = services.servers(placement, store, beside_learner=True)
+        rest = [services.syncer(placement), *servers, *elsewhere]
         logs = _logs(config, supervisor, [learner, *pool, *rest])
         async with background(
             race(console.show_progress(config, store), stop.wait()),

@@ -3,6 +3,9 @@
 Without GPUs, each side has threads for all cores, and so takes what the other leaves. The servers
 go first. Their many small operations leave gaps, which the learner's large ones fill well. The
 other way round, every small operation would wait for a thread that has lost its core.
+
+The embedded server uses half of its threads while the learner is at work. vLLM cannot change their
+number, so it gets only half if the two work at the same time.
 """
 
 import os
@@ -23,8 +26,13 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def variables(placement: Placement, name: str, on_gpu: bool, cores: int) -> dict[str, str]:
-    """The environment variables that set the threads of the service with this name."""
+def variables(
+    placement: Placement, name: str, on_gpu: bool, cores: int, beside_learner: bool = False
+) -> dict[str, str]:
+    """The environment variables that set the threads of the service with this name.
+
+    `beside_learner` is for a server that shares its machine with the learner's RL loop.
+    """
     config, servers = placement.config, len(placement.replicas)
     ranks = config.learner.local_ranks
     if name == "syncer" or (on_gpu and name != "learner"):
@@ -32,6 +40,8 @@ def variables(placement: Placement, name: str, on_gpu: bool, cores: int) -> dict
     if on_gpu:
         return _threads(cores // (ranks + servers + 1))
     peers = ranks if name == "learner" else servers * (config.inference.tensor_parallel or 1)
+    if beside_learner and config.inference.engine == "vllm" and config.learner.batches_ahead:
+        peers *= 2
     priority = {NICENESS_VARIABLE: str(LEARNER_NICENESS)} if name == "learner" and servers else {}
     return _threads(cores // peers) | SLEEPING_THREADS | KEPT_MEMORY | priority
 

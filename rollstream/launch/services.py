@@ -190,10 +190,12 @@ def syncer(placement: Placement) -> Service:
     return service
 
 
-def servers(placement: Placement, store: Store) -> list[InferenceServer]:
+def servers(
+    placement: Placement, store: Store, beside_learner: bool = False
+) -> list[InferenceServer]:
     started = []
     for index, replica in enumerate(placement.replicas):
-        devices = _environment(placement, f"server-{index}", replica.gpus)
+        devices = _environment(placement, f"server-{index}", replica.gpus, beside_learner)
         started.append(InferenceServer(index, placement, store, devices))
     return started
 
@@ -211,14 +213,16 @@ def workers(config: Config, role: str, count: int) -> list[Service]:
     ]
 
 
-def _environment(placement: Placement, name: str, gpus: list[Gpu]) -> dict[str, str]:
+def _environment(
+    placement: Placement, name: str, gpus: list[Gpu], beside_learner: bool = False
+) -> dict[str, str]:
     """A service's threads, network and GPUs.
 
     The user's variables win, except for the GPUs, and for the network if no peer can be elsewhere.
     """
     config = placement.config
     learner, inference = config.learner, config.inference
-    defaults = cores.variables(placement, name, bool(gpus), cores.usable_cores())
+    defaults = cores.variables(placement, name, bool(gpus), cores.usable_cores(), beside_learner)
     shared = set(placement.learner_gpus) & set(placement.server_gpus)
     crowded = learner.local_ranks > len(placement.learner_gpus) > 0
     broadcasts_on_one_gpu = bool(shared) and transport_of(config).uses_nccl

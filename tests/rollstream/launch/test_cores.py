@@ -21,6 +21,25 @@ def test_each_side_divides_all_cores_among_its_processes(ranks, servers, threads
     assert tuple(side["OMP_NUM_THREADS"] for side in sides) == threads
 
 
+@pytest.mark.parametrize(
+    ("changes", "beside_learner", "threads"),
+    [
+        ({}, True, "4"),
+        ({}, False, "8"),
+        ({"learner.run_ahead": 0}, True, "8"),
+        ({"inference.engine": "embedded"}, True, "8"),
+    ],
+)
+def test_vllm_leaves_half_of_the_cores_to_a_learner_that_trains_meanwhile(
+    changes, beside_learner, threads
+):
+    config = Config(model=ModelConfig(path="a/model"))
+    config = with_settings(config, {"inference.engine": "vllm"} | changes)
+    placement = Placement(config, [], [Replica([], None)])
+    variables = cores.variables(placement, "server-0", False, 8, beside_learner)
+    assert variables["OMP_NUM_THREADS"] == threads
+
+
 def test_learner_gives_way_to_the_server_and_idle_threads_sleep(tiny_run):
     run = tiny_run()
     run.start()
