@@ -341,9 +341,14 @@ class Supervisor:
                 raise error
 
     async def _notice_stall(self, service: Service, child: Child) -> None:
-        running = time.monotonic()
-        while time.monotonic() - running < self.settings.stall_timeout:
-            await asyncio.sleep(min(2, self.settings.stall_timeout / 4))
-            if not child.is_stopped():
-                running = time.monotonic()
-        raise RestartError(f"{service.name} has been stopped for longer than run.stall_timeout.")
+        timeout = self.settings.stall_timeout
+        while True:
+            # Seldom, since each look reads the machine's whole table of processes.
+            await asyncio.sleep(min(10, timeout / 4))
+            deadline = time.monotonic() + timeout
+            while child.is_stopped():
+                if time.monotonic() >= deadline:
+                    raise RestartError(
+                        f"{service.name} has been stopped for longer than run.stall_timeout."
+                    )
+                await asyncio.sleep(min(2, timeout / 4))
