@@ -62,7 +62,7 @@ REWARD = "import random\n\n\ndef coin(completion, answer, truncated):\n    retur
 # The fastest that were found on two cores. The packed rows hold as many replies as our batch.
 TUNED = {
     "tiny": Tuning(micro_batch=2, rows=4, row_tokens=1170, in_flight=64, max_staleness=5),
-    "long": Tuning(micro_batch=1, rows=7, row_tokens=2112, in_flight=64, max_staleness=6),
+    "long": Tuning(micro_batch=1, rows=7, row_tokens=2112, in_flight=40, max_staleness=5),
     "1.5b": Tuning(micro_batch=8),
 }
 
