@@ -182,10 +182,14 @@ def write_export(
     if source.chat_template:
         tokenizer.chat_template = source.chat_template
     tokenizer.save_pretrained(folder)
-    # safetensors ignores the umask, so a server under another user could read all but the weights.
-    for file in folder.glob("*.safetensors"):
+    give_weights_the_mode_of(folder / "tokenizer_config.json")
+
+
+def give_weights_the_mode_of(sibling: Path) -> None:
+    """safetensors ignores the umask, so another user's server could read all but the weights."""
+    for file in sibling.parent.glob("*.safetensors"):
         with suppress(OSError):  # Some mounts have fixed modes.
-            shutil.copymode(folder / "tokenizer_config.json", file)
+            shutil.copymode(sibling, file)
 
 
 def _untrained(

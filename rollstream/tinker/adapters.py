@@ -21,6 +21,7 @@ from rollstream.learner.batch import MicroBatchPlan, Selection, assign, pack_sha
 from rollstream.learner.device import to_device
 from rollstream.learner.model.lora import HEAD, MultiLora, peft_config, peft_tensors
 from rollstream.learner.model.policy import top_logprobs
+from rollstream.learner.model.weights import give_weights_the_mode_of
 from rollstream.learner.optimizer import AdamParams
 from rollstream.learner.packing import MicroBatch, Update
 from rollstream.learner.trainables import ReplicatedAdapter
@@ -203,6 +204,7 @@ def export(name: str, folder: Path, head: str, base: ModelConfig, trainer: Train
     _write(peft_tensors(matrices), folder / WEIGHTS_FILE)
     config = peft_config(base, spec.rank, spec.alpha, list(matrices))
     (folder / CONFIG_FILE).write_text(config, encoding="utf-8")
+    give_weights_the_mode_of(folder / CONFIG_FILE)
 
 
 def _adapter(name: str, trainer: Trainer) -> ReplicatedAdapter:

@@ -40,6 +40,7 @@ async def as_tinker_client(path, folder, **settings):
         seen += [output.loss, metrics["grad_norm"], *array("f", b"".join(output.logprobs))]
     folder.mkdir()
     await adapters.export("a", folder, HEAD)
+    assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
     for each in await adapters.score(folder, tinker.ScorePrompts("", spec, rows, k=3)):
         seen += [*array("f", each.logprobs + each.top_logprobs), *array("i", each.top_ids)]
     if service.ranks > 1:
