@@ -5,6 +5,7 @@ computes it while it has the logits, and the backward pass is left with two matr
 Only a loss that also reads the entropy, or other tokens' logprobs, has the logits computed again.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ CPU_CHUNK_TOKENS = 256
 KEPT_BYTES = {"cuda": 5 * 2**29, "cpu": 2**29}
 # An excluded logit. Its probability is 0, and unlike -inf it adds no NaN to the entropy.
 EXCLUDED = -1e30
+LN2 = math.log(2)
 
 
 class Softmax(NamedTuple):
@@ -267,29 +269,32 @@ def _softmax(
     excluded: Tensor | None,
     derivative_dtype: torch.dtype | None,
 ) -> Softmax:
-    """d logp / d z = onehot(target) - softmax(z), carried back through the scale and the cap."""
+    """d logp / d z = onehot(target) - softmax(z), carried back through the scale and the cap.
+
+    It works in base 2. On a CPU, exp2 is twice as fast as exp, and twenty times where it gives 0.
+    """
     squashed = _squash(logits, inner)
-    z = squashed * outer
+    z = squashed * (outer / LN2)
     if excluded is not None:
         z.masked_fill_(excluded, EXCLUDED)
+    weights = z.sub_(z.amax(-1, keepdim=True)).exp2()
+    total = weights.sum(-1)
     if torch.compiler.is_compiling():
-        # This becomes one kernel. Softmax, gather or scatter would store float32 copies of z.
+        # This becomes one kernel. Gather or scatter would store float32 copies of z.
         is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-        logprobs = z - z.logsumexp(-1, keepdim=True)
-        probabilities, logp = logprobs.exp(), logprobs.where(is_target, 0).sum(-1)
+        chosen = z.where(is_target, 0).sum(-1)
     else:
-        # torch's softmax is several times faster on a CPU than the exp of the logprobs.
-        logprobs, probabilities = z.log_softmax(-1), z.softmax(-1)
-        logp = logprobs.gather(1, targets[:, None])[:, 0]
+        chosen = z.gather(1, targets[:, None])[:, 0]
+    logp = chosen * LN2 - total.log()
+    entropy = total.log() - z.mul_(weights).sum(-1) * LN2 / total
     del z
-    entropy = -logprobs.mul_(probabilities).sum(-1)
     if derivative_dtype is None:
         return Softmax(logp, entropy, None)
+    derivative = weights.mul_(-outer / total[:, None])
     if torch.compiler.is_compiling():
-        probabilities = probabilities - is_target.float()
+        derivative = derivative + is_target * outer
     else:
-        probabilities.scatter_add_(1, targets[:, None], logp.new_full((len(logp), 1), -1))
-    derivative = probabilities.mul_(-outer)
+        derivative.scatter_add_(1, targets[:, None], outer.expand(len(targets), 1))
     if inner is not None:
         derivative.mul_((1 - squashed.square()) * inner)
     return Softmax(logp, entropy, derivative.to(derivative_dtype))
