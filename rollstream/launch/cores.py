@@ -20,6 +20,8 @@ LEARNER_NICENESS = 10
 SLEEPING_THREADS = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "2000"}
 # glibc would otherwise give a step's tensors back to the system, and fault them in again.
 KEPT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TOP_PAD_": str(2**28)}
+# A decoding step reads all weights and caches, and with small pages waits for their addresses too.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def usable_cores() -> int:
@@ -43,7 +45,7 @@ def variables(
     if beside_learner and config.inference.engine == "vllm" and config.learner.batches_ahead:
         peers *= 2
     priority = {NICENESS_VARIABLE: str(LEARNER_NICENESS)} if name == "learner" and servers else {}
-    return _threads(cores // peers) | SLEEPING_THREADS | KEPT_MEMORY | priority
+    return _threads(cores // peers) | SLEEPING_THREADS | KEPT_MEMORY | HUGE_PAGES | priority
 
 
 def _threads(count: int) -> dict[str, str]:

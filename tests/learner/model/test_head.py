@@ -68,6 +68,15 @@ def test_further_targets_and_the_entropy_have_autograds_gradient(used, compiled)
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
+def test_a_real_vocabulary_keeps_six_digits_of_logprobs_and_entropy():
+    logits = 20 + 5 * torch.randn(64, 50_000)
+    exact = torch.distributions.Categorical(logits=logits.double())
+    targets = exact.sample()
+    logp, entropy, _ = module._softmax(logits, targets, None, torch.tensor(1.0), None, None)
+    expected = exact.log_prob(targets).float(), exact.entropy().float()
+    torch.testing.assert_close((logp, entropy), expected, rtol=0, atol=4e-6)
+
+
 @pytest.mark.parametrize(("kept_bytes", "products"), [(ALL_BYTES, 2), (1, 3)])
 def test_logits_are_computed_again_only_past_the_limit(monkeypatch, kept_bytes, products):
     monkeypatch.setitem(module.KEPT_BYTES, "cpu", kept_bytes)
