@@ -11,6 +11,7 @@ VLLM_OPTIONS = {
     "kv_cache_memory_bytes": 2**30,
     # With the default of 128 tokens, a group's replies would not share a short prompt's cache.
     "block_size": 32,
+    "enforce_eager": True,
 }
 
 

@@ -73,6 +73,7 @@ class Benchmark:
         self.workload = WORKLOADS[arguments.workload]
         self.folder: Path = (arguments.folder or Path("runs", arguments.workload)).absolute()
         self.gpus = visible_gpus()
+        self.vllm_options = VLLM_OPTIONS | {"enforce_eager": not arguments.compile_vllm}
 
     def parts(self) -> list[str]:
         """Those that were asked for, or all that can run here."""
@@ -112,7 +113,7 @@ class Benchmark:
             },
         }
         if part == "vllm":
-            tables["inference"] = on_vllm(self.arguments.vllm, VLLM_OPTIONS)
+            tables["inference"] = on_vllm(self.arguments.vllm, self.vllm_options)
         elif not self.gpus:
             tables["inference"] = {"engine": "embedded"}
         file.write_text(tomli_w.dumps(tables))
@@ -191,7 +192,7 @@ class Benchmark:
             max_length=config.model.max_length,
             lr=learner.lr,
             seed=config.run.seed,
-            vllm_options=VLLM_OPTIONS,
+            vllm_options=self.vllm_options,
             tuning=tuning,
         )
 
@@ -242,6 +243,7 @@ def parser() -> argparse.ArgumentParser:
     add("--steps", type=int, default=12, help="to time, of Rollstream and of trl-async")
     add("--generation-seconds", type=float, default=20, help="to time the servers alone")
     add("--set", action="append", default=[], metavar="SECTION.KEY=VALUE", help="for all parts")
+    add("--compile-vllm", action="store_true", help="on a CPU, for every trainer that uses it")
     add("--trl-steps", type=int, default=3, help="to time, of TRL's synchronous set-ups")
     add("--trl-micro-batch", type=int, help="short for --tune micro_batch=N")
     trl_job.add_arguments(parser)

@@ -142,7 +142,7 @@ def start_server(job: Job, port: int) -> subprocess.Popen[bytes]:
     command = [Path(sys.executable).with_name("vllm"), "serve", job.model, *as_flags(options)]
     threads = str(job.tuning.server_threads)
     return subprocess.Popen(
-        [*command, "--enforce-eager", "--disable-uvicorn-access-log"],
+        [*command, "--disable-uvicorn-access-log"],
         env=os.environ | {"VLLM_SERVER_DEV_MODE": "1", "OMP_NUM_THREADS": threads},
     )
 

@@ -75,7 +75,7 @@ def colocate_on_cpu(job: Job) -> None:
     def engine(**given: Any) -> LLM:
         # Left to itself, vLLM would listen on every interface for ranks that do not exist.
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        return LLM(**given, dtype="float32", enforce_eager=True, **job.vllm_options)
+        return LLM(**given, dtype="float32", **job.vllm_options)
 
     vllm_generation.LLM = engine
 

@@ -88,7 +88,13 @@ def function_at(name: str) -> Callable[..., float]:
 
 
 def as_flags(options: dict[str, Any]) -> list[str]:
-    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    return [_flag(name.replace("_", "-"), value) for name, value in options.items()]
+
+
+def _flag(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}={value}"
 
 
 def executable(name: str) -> Path:
@@ -148,6 +154,6 @@ def launch(
             "GLOO_SOCKET_IFNAME": "lo",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-            "TORCHDYNAMO_DISABLE": "1",
+            "TORCHDYNAMO_DISABLE": "1" if job.vllm_options["enforce_eager"] else "0",
         }
     return [str(python), "-P", "-m", "benchmarks.trl_grpo", str(folder)], environment

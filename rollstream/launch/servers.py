@@ -243,7 +243,10 @@ def server_environment(
     if config.adapter_name:
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     if not replica.gpus:
-        environment |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
+        environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+        if "--no-enforce-eager" not in config.inference.args:
+            # Even an eager vLLM compiles a few functions, which needs a C++ compiler.
+            environment["TORCHDYNAMO_DISABLE"] = "1"
         if config.inference.tensor_parallel == 1:
             environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     return environment | config.inference.env | guarding

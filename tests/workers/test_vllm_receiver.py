@@ -11,9 +11,10 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(700)]
 class HeldRun:
     """A run that trains for as long as it is fed, and whose broadcasts can be held up."""
 
-    def __init__(self, tiny_run, command, folder, tensor_parallel, model):
+    def __init__(self, tiny_run, command, folder, tensor_parallel, model, args=()):
         self.folder, self.batches = folder, 0
         inference = over_gloo(command, "held_broadcast", HELD_BROADCAST=str(folder))
+        inference["args"] += args
         self.run = tiny_run(
             run={"stall_timeout": 10},
             model={"path": str(model)},
@@ -78,6 +79,16 @@ def test_training_goes_on_after_either_side_is_killed_in_a_broadcast(
     output = run.finish()
     assert output.count("server-0 cannot be given weights") == 1
     assert output.count("server-0 was killed") == 1
+
+
+def test_a_compiled_server_samples_from_each_new_version(
+    tiny_run, vllm_command, tmp_path, tiny_model, monkeypatch
+):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
+    run = HeldRun(tiny_run, vllm_command, tmp_path, 1, tiny_model, ["--no-enforce-eager"])
+    run.train(3)
+    run.finish()
+    assert any((tmp_path / "kernels").rglob("*.main.so")), "nothing was compiled"
 
 
 def test_a_server_of_two_workers_outlives_an_idle_syncer_and_is_replaced_after_a_broken_update(
