@@ -277,7 +277,9 @@ def _softmax(
     z = squashed * (outer / LN2)
     if excluded is not None:
         z.masked_fill_(excluded, EXCLUDED)
-    weights = z.sub_(z.amax(-1, keepdim=True)).exp2()
+    z.sub_(z.amax(-1, keepdim=True))
+    # CUDA has no built kernel for exp2, and would compile one while the run waits.
+    weights = z.exp2() if z.is_cpu else (z * LN2).exp_()
     total = weights.sum(-1)
     if torch.compiler.is_compiling():
         # This becomes one kernel. Gather or scatter would store float32 copies of z.

@@ -3,7 +3,6 @@
 A batch may be any mix of prompts and running sequences. Recent prompts share their slots.
 """
 
-import math
 import warnings
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -168,8 +167,7 @@ class Pattern:
         blocks = scores.index_fill_(0, self.filler, -torch.inf).view(-1, BLOCK)
         peaks = scores.new_full(self.sparse.shape[:1], -torch.inf)
         peaks.scatter_reduce_(0, self.owners, blocks.amax(1), "amax")
-        # On a CPU, exp2 is twice as fast as exp, and twenty times where it gives 0.
-        blocks.sub_(peaks.index_select(0, self.owners)[:, None]).mul_(math.log2(math.e)).exp2_()
+        blocks.sub_(peaks.index_select(0, self.owners)[:, None]).exp_()
         return scores, peaks, torch.zeros_like(peaks).index_add_(0, self.owners, blocks.sum(1))
 
 

@@ -260,8 +260,8 @@ def _head(config: Config, model: ModelShape, longest: int) -> int:
     if kept < logits * size:
         # A derivative that is not kept.
         chunk_bytes += chunk * size
-    # Uncompiled, the softmax makes four float32 copies of a chunk.
-    softmax = 4 * 4 * chunk if settings.compile is False else 0
+    # Uncompiled, the softmax makes three float32 copies of a chunk.
+    softmax = 3 * 4 * chunk if settings.compile is False else 0
     # The weight's gradient is computed in the compute's precision, and summed in float32.
     weights = 0 if settings.lora_rank else model.logits * model.hidden
     # The gaps that chunks leave are too small for that gradient, so it needs memory beside them.
